@@ -1,0 +1,160 @@
+use anyhow::{Context, Result, ensure};
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+use clap::{Args, Parser, ValueEnum};
+use qfuse::bench::{Inputs, bench};
+use qfuse::{Attention, Options, Quantize, qf, refuse_overwriting, report::Report};
+use qfuse_runner::{CpuArgs, RunArgs};
+use std::io::{ErrorKind, Write};
+use std::{fmt::Display, path::PathBuf, process::ExitCode, str::FromStr};
+
+/// Compiles ONNX models into fused, quantized programs.
+#[derive(Parser)]
+#[command(name = "qfuse", version, about = None)]
+enum Command {
+    /// Write a compiled model
+    Compile {
+        #[command(flatten)]
+        source: Source,
+        #[arg(short, long, value_name = "OUT.qf")]
+        output: PathBuf,
+        /// Write a program that runs the model by itself
+        #[arg(long)]
+        executable: bool,
+    },
+    /// Run a model on arrays from a file
+    Run {
+        #[command(flatten)]
+        source: Source,
+        #[command(flatten)]
+        files: RunArgs,
+    },
+    /// List the kernels, the rules that made them, and what did not fuse
+    Report {
+        #[command(flatten)]
+        source: Source,
+        #[arg(long, value_enum, default_value = "text")]
+        format: ReportFormat,
+    },
+    /// Time a model unfused and fused
+    Bench {
+        #[command(flatten)]
+        source: Source,
+        /// Inputs, or a folder of them [default: made up]
+        #[arg(short, long, value_name = "IN.npz|DIR")]
+        input: Option<PathBuf>,
+        /// The size of a named axis in made-up inputs [default: 1 for a first axis, 128 for others]
+        #[arg(long, value_name = "NAME=SIZE", value_parser = named_size, conflicts_with = "input")]
+        dim: Vec<(String, usize)>,
+        #[arg(long, value_enum, default_value = "text")]
+        format: Format,
+    },
+}
+
+#[derive(Args)]
+#[command(next_display_order = 100)]
+struct Source {
+    /// An .onnx file or a compiled .qf
+    model: PathBuf,
+    /// Quantize weights, tables, activations and attention
+    #[arg(long, value_parser = one_of::<Quantize>())]
+    quantize: Option<Quantize>,
+    /// A folder with one .npz of real inputs a batch, which makes quantization more accurate
+    #[arg(long, value_name = "DIR", requires = "quantize")]
+    calibration: Option<PathBuf>,
+    /// The numbers that attention multiplies [default: int8 with --quantize, otherwise float]
+    #[arg(long, value_parser = one_of::<Attention>())]
+    attention: Option<Attention>,
+    /// Run one kernel for each plain operator
+    #[arg(long)]
+    no_fuse: bool,
+    /// Leave out a fusion rule; may be repeated
+    #[arg(long, value_name = "NAME")]
+    disable_rule: Vec<String>,
+    #[command(flatten)]
+    cpu: CpuArgs,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Format {
+    Text,
+    Json,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum ReportFormat {
+    Text,
+    Json,
+    /// The compiled graph, one node a line
+    Graph,
+}
+
+fn one_of<T>() -> impl TypedValueParser<Value = T>
+where
+    T: strum::VariantNames + FromStr<Err = strum::ParseError> + Clone + Send + Sync + 'static,
+{
+    PossibleValuesParser::new(T::VARIANTS).try_map(|name| name.parse::<T>())
+}
+
+fn named_size(text: &str) -> Result<(String, usize)> {
+    let (name, size) = text.rsplit_once('=').context("expected NAME=SIZE")?;
+    Ok((name.into(), size.parse()?))
+}
+
+impl Source {
+    fn options(&self) -> Result<Options> {
+        Ok(Options {
+            quantize: self.quantize,
+            calibration: self.calibration.clone(),
+            attention: self.attention,
+            no_fuse: self.no_fuse,
+            disabled_rules: self.disable_rule.clone(),
+            cpu: self.cpu.cpu()?,
+        })
+    }
+}
+
+/// A reader that stops early, as `head` does, is no error.
+fn print(text: impl Display) -> Result<()> {
+    match writeln!(std::io::stdout(), "{text}") {
+        Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
+        outcome => outcome.context("cannot write to standard output"),
+    }
+}
+
+fn runner() -> Result<PathBuf> {
+    let path = std::env::current_exe()?.with_file_name(format!("qfuse-runner{}", std::env::consts::EXE_SUFFIX));
+    ensure!(path.is_file(), "{} is missing; `cargo build --release` and `cargo install` put it there", path.display());
+    Ok(path)
+}
+
+fn execute(command: Command) -> Result<()> {
+    match command {
+        Command::Compile { source, output, executable } => {
+            refuse_overwriting(&output, &[&source.model])?;
+            let runner = executable.then(runner).transpose()?;
+            let model = qfuse::load(&source.model, &source.options()?)?;
+            runner.map_or_else(|| qf::save(&model, &output), |runner| qf::save_executable(&model, &runner, &output))?;
+            print(format_args!("{}: {}", output.display(), Report::new(&model).summary()))
+        }
+        Command::Run { source, files } => files.run(&source.model, || qfuse::open(&source.model, &source.options()?)),
+        Command::Report { source, format } => {
+            let model = qfuse::load(&source.model, &source.options()?)?;
+            match format {
+                ReportFormat::Text => print(Report::new(&model)),
+                ReportFormat::Json => print(serde_json::to_string_pretty(&Report::new(&model))?),
+                ReportFormat::Graph => print(model.graph.to_string().trim_end()),
+            }
+        }
+        Command::Bench { source, input, dim, format } => {
+            let results = bench(&source.model, &input.map_or(Inputs::Generated(dim), Inputs::Path), &source.options()?)?;
+            match format {
+                Format::Text => print(results),
+                Format::Json => print(serde_json::to_string_pretty(&results)?),
+            }
+        }
+    }
+}
+
+fn main() -> ExitCode {
+    qfuse_runner::exit(execute(Command::parse()))
+}

@@ -1,0 +1,68 @@
+//! Fusion by equality saturation.
+//!
+//! The rules run in stages. Each stage loads the graph into an e-graph, applies its rules until nothing changes and
+//! extracts the cheapest graph. Extracting in between keeps independent choices from multiplying.
+
+mod cost;
+mod extract;
+mod language;
+mod misses;
+mod rule;
+mod rules;
+mod stage;
+
+use anyhow::{Result, bail};
+use itertools::Itertools;
+use qfuse_ir::{Builder, Engine, Graph, Miss};
+use rule::Rule;
+
+/// The name of every rule.
+pub fn rule_names() -> Vec<&'static str> {
+    rules::recognising().into_iter().chain(rules::finishing()).flatten().map(|rule| rule.name).sorted().dedup().collect()
+}
+
+/// Runs the rules, and remembers what they could not fuse.
+pub struct Fuser<'a> {
+    engine: &'a dyn Engine,
+    disabled: &'a [String],
+    misses: Vec<Miss>,
+}
+
+impl<'a> Fuser<'a> {
+    pub fn new(engine: &'a dyn Engine, disabled: &'a [String]) -> Result<Self> {
+        if let Some(unknown) = disabled.iter().find(|name| !rule_names().contains(&name.as_str())) {
+            bail!("there is no rule '{unknown}'; the rules are {}", rule_names().join(", "));
+        }
+        Ok(Self { engine, disabled, misses: vec![] })
+    }
+
+    /// Finds the norms, attentions and linear layers, which the quantizer needs to see.
+    pub fn recognise(&mut self, graph: &Graph) -> Result<Graph> {
+        rules::recognising().into_iter().try_fold(graph.clone(), |graph, rules| self.stage(&graph, rules))
+    }
+
+    /// Fuses quantizers into what feeds them, and chains what is left of element-wise work.
+    pub fn finish(&mut self, graph: &Graph) -> Result<Graph> {
+        let graph = rules::finishing().into_iter().try_fold(graph.clone(), |graph, rules| self.stage(&graph, rules))?;
+        self.misses.extend(misses::leftovers(&graph, &self.misses));
+        Ok(graph)
+    }
+
+    pub fn into_misses(self) -> Vec<Miss> {
+        self.misses
+    }
+
+    fn stage(&mut self, graph: &Graph, mut rules: Vec<Rule>) -> Result<Graph> {
+        rules.retain(|rule| self.disabled.iter().all(|name| name != rule.name));
+        self.run(graph, &rules)
+    }
+
+    fn run(&mut self, graph: &Graph, rules: &[Rule]) -> Result<Graph> {
+        let graph = Builder::new(self.engine).rebuild(graph, |builder, node, operands| {
+            builder.add(graph[node].op.map_graphs(|body| self.run(body, rules))?, operands)
+        })?;
+        let (fused, misses) = stage::run(&graph, rules, self.engine)?;
+        self.misses.extend(misses);
+        Ok(fused)
+    }
+}

@@ -1,0 +1,54 @@
+//! LayerNorm and RMSNorm, and the sums in front of them.
+
+use crate::rule::{Match, Mention, Rule, require, rule};
+use egg::Id;
+use qfuse_ir::fused::Norm;
+use qfuse_ir::{NormKind, Op, Reduction};
+
+fn spelled_out(name: &'static str, kind: NormKind, centred: &str) -> Rule {
+    let spelling = format!("(div {centred} (sqrt (add (reduce ?mean (mul {centred} {centred})) ?epsilon)))");
+    rule(name, [spelling], move |m| {
+        let (Op::Reduce { reduction: Reduction::Mean, axes }, rank) = (m.op("?mean")?, m.rank("?x")?) else { return None };
+        m.demand(axes.start + 1 == rank, "its mean is not over the last axis alone")?;
+        let epsilon = m.number("?epsilon");
+        m.demand(epsilon.is_some(), "its epsilon is not one constant")?;
+        m.add(Op::Normalize { kind, epsilon: epsilon?.into() }, &["?x"])
+    })
+    .mentioned(Mention::Always)
+}
+
+pub(super) fn rules() -> Vec<Rule> {
+    vec![
+        spelled_out("layer-norm", NormKind::Layer, "(sub ?x (reduce ?mean ?x))"),
+        spelled_out("rms-norm", NormKind::Rms, "?x"),
+        rule("norm-weight", ["(mul (normalize ?how ?x _ _) ?weight)"], |m| with_row(m, "?weight")),
+        rule("norm-shift", ["(add (normalize ?how ?x ?weight _) ?shift)"], |m| with_row(m, "?shift")),
+    ]
+}
+
+fn with_row(m: &mut Match, operand: &str) -> Option<Id> {
+    let row = m.row(operand, m.width("?x")?)?;
+    m.bind(operand, row);
+    m.build("(normalize ?how ?x ?weight ?shift)")
+}
+
+/// The kernel with several results that a plain norm and its terms `?a`, `?b` and `?c` make.
+pub(super) fn of_terms(m: &mut Match) -> Option<Vec<Id>> {
+    let Op::Normalize { kind, epsilon } = m.op("?how")? else { return None };
+    let norm = m.add(Op::Norm(Norm { kind, epsilon, ending: None }), &["?a", "?b", "?c", "?weight", "?shift"])?;
+    Some(m.results(norm))
+}
+
+pub(super) fn residual_rules() -> Vec<Rule> {
+    let with_sum = |sum: &'static str| {
+        rule("residual-norm", [format!("(normalize ?how {sum} ?weight ?shift)")], move |m| {
+            let width = m.shape(m.root)?.last()?;
+            let is_whole_row = |term| !m.has(term) || m.shape(term).and_then(<[_]>::last).is_some_and(|own| own.same(width));
+            require(["?a", "?b", "?c"].into_iter().all(is_whole_row))?;
+            let (results, sum) = (of_terms(m)?, m.build(sum)?);
+            m.equate(sum, results[1])?;
+            Some(results[0])
+        })
+    };
+    vec![with_sum("(add ?a ?b)"), with_sum("(add (add ?a ?b) ?c)")]
+}

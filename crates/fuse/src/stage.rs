@@ -1,0 +1,181 @@
+//! One stage: load a graph, saturate, extract, and write the result as a graph.
+
+use crate::extract::{Choice, Problem};
+use crate::language::{self, EGraph, Head, Term, decode};
+use crate::misses::Attempts;
+use crate::rule::{Match, Mention, Rule};
+use anyhow::{Context, Result};
+use egg::{ENodeOrVar, Id, Language, Pattern, Searcher, Subst};
+use indexmap::IndexMap;
+use qfuse_ir::{Builder, Engine, Graph, Miss, Op, Origin, Value, Values};
+use std::collections::{HashMap, HashSet};
+
+/// The rules terminate, and real models stop growing at a few terms a node. This only bounds hostile graphs,
+/// and counts terms, not time, so that the result never depends on the machine.
+const MOST_TERMS_PER_NODE: usize = 200;
+const MOST_TERMS_BESIDES: usize = 20_000;
+
+struct Stage {
+    egraph: EGraph,
+    /// Where each operator came from, oldest first.
+    origins: IndexMap<Term, Origin>,
+    attempts: Attempts,
+}
+
+pub(crate) fn run(graph: &Graph, rules: &[Rule], engine: &dyn Engine) -> Result<(Graph, Vec<Miss>)> {
+    let mut stage = Stage { egraph: EGraph::default(), origins: IndexMap::new(), attempts: Attempts::default() };
+    let outputs = stage.load(graph)?;
+    let saturated = stage.saturate(rules, MOST_TERMS_PER_NODE * graph.nodes().len() + MOST_TERMS_BESIDES);
+    let fused = stage.extract(graph, &outputs, engine)?;
+    let mut misses = stage.attempts.unused_in(&fused);
+    if !saturated {
+        misses.push(Miss { rule: "any".into(), nodes: vec![], reason: "the search reached its size limit".into() });
+    }
+    Ok((fused, misses))
+}
+
+impl Stage {
+    /// Gives the classes of the outputs.
+    fn load(&mut self, graph: &Graph) -> Result<Vec<Id>> {
+        let (absent, mut classes) = (language::absent(&mut self.egraph), Vec::<Vec<Id>>::new());
+        for node in graph.nodes() {
+            let class = |operand: Option<Value>| operand.map_or(absent, |value| classes[value.node.index()][value.result]);
+            let operands: Vec<Id> = graph.operands(node).into_iter().map(class).collect();
+            let (term, mut fact) = language::term(&mut self.egraph, graph[node].op.clone(), &operands)
+                .with_context(|| format!("{} does not verify", graph[node].origin.describe(&graph[node].op)))?;
+            fact.types.clone_from(&graph[node].types);
+            self.origins.entry(term.clone()).or_default().absorb(&graph[node].origin);
+            let id = language::insert(&mut self.egraph, term, fact);
+            classes.push(language::results(&mut self.egraph, id));
+        }
+        self.egraph.rebuild();
+        Ok(graph.outputs.iter().map(|(_, value)| classes[value.node.index()][value.result]).collect())
+    }
+
+    /// Applies every rule to every match until nothing changes. Gives false if it had to stop before.
+    fn saturate(&mut self, rules: &[Rule], most_terms: usize) -> bool {
+        let mut tried = HashSet::new();
+        loop {
+            let mut matches = vec![];
+            for (rule, pattern) in rules.iter().flat_map(|rule| rule.spellings.iter().map(move |pattern| (rule, pattern))) {
+                for found in pattern.search(&self.egraph) {
+                    let is_new = |subst: &Subst| tried.insert((std::ptr::from_ref(pattern), found.eclass, subst.clone()));
+                    matches.extend(found.substs.into_iter().filter(is_new).map(|subst| (rule, pattern, found.eclass, subst)));
+                }
+            }
+            if matches.is_empty() {
+                return true;
+            }
+            // Unions wait for the end of the round, so that the terms in `origins` stay canonical during it.
+            let mut equalities = vec![];
+            for (rule, pattern, root, subst) in matches {
+                if self.origins.len() <= most_terms {
+                    equalities.extend(self.apply(rule, pattern, root, subst));
+                }
+            }
+            equalities.into_iter().for_each(|(a, b)| _ = self.egraph.union(a, b));
+            self.egraph.rebuild();
+            for (term, origin) in std::mem::take(&mut self.origins) {
+                self.origins.entry(term.map_children(|child| self.egraph.find(child))).or_insert(origin);
+            }
+            if self.origins.len() > most_terms {
+                return false;
+            }
+        }
+    }
+
+    /// The operators that a match is made of.
+    fn matched(&self, pattern: &Pattern<Term>, subst: &Subst) -> Vec<(Term, Origin)> {
+        let (mut ids, mut matched) = (Vec::<Id>::new(), vec![]);
+        for node in pattern.ast.iter() {
+            ids.push(match node {
+                ENodeOrVar::Var(variable) => subst[*variable],
+                ENodeOrVar::ENode(term) => {
+                    let term = term.clone().map_children(|child| ids[usize::from(child)]);
+                    matched.extend(self.origins.get(&term).map(|origin| (term.clone(), origin.clone())));
+                    self.egraph.lookup(term).expect("a match is in the e-graph")
+                }
+            });
+        }
+        matched
+    }
+
+    fn apply(&mut self, rule: &Rule, pattern: &Pattern<Term>, root: Id, subst: Subst) -> Vec<(Id, Id)> {
+        let mut found = Match::new(&mut self.egraph, root, subst.clone());
+        let holds = (rule.rewrite)(&mut found).and_then(|result| found.equate(root, result)).is_some();
+        let Match { built, equalities, objection, .. } = found;
+        let is_fresh = |term: &&Term| self.origins.entry((*term).clone()).or_default().nodes.is_empty();
+        let fresh: Vec<&Term> = built.iter().filter(is_fresh).collect();
+        if !holds && objection.is_none() {
+            return vec![];
+        }
+        let matched = self.matched(pattern, &subst);
+        if rule.mention == Mention::Always {
+            self.attempts.record(rule.name, root, matched.iter().map(|(_, origin)| origin), objection.filter(|_| !holds));
+        }
+        if !holds {
+            return vec![];
+        }
+        // A matched operator's nodes go to the new operator of the same name, or else to the outermost new kernel.
+        let is_new_kernel = |term: &&Term| {
+            decode(&self.egraph, term).is_some_and(|(op, _)| op.is_kernel()) && matched.iter().all(|(old, _)| old != *term)
+        };
+        let heirs: Vec<&Term> = built.iter().rev().filter(is_new_kernel).collect();
+        for (old, mut origin) in matched {
+            origin.rules.extend((rule.mention != Mention::Never).then(|| rule.name.into()));
+            if let Some(heir) = heirs.iter().find(|heir| heir.head == old.head).or(heirs.first()).filter(|heir| fresh.contains(heir)) {
+                self.origins[*heir].absorb(&origin);
+            }
+        }
+        equalities
+    }
+
+    fn problem(&self, numbers: &HashMap<Id, usize>, outputs: &[Id]) -> Problem {
+        let number = |id: Id| numbers[&self.egraph.find(id)];
+        let mut groups: IndexMap<usize, Vec<(usize, usize)>> = IndexMap::new();
+        let mut classes = vec![];
+        for (index, class) in self.egraph.classes().enumerate() {
+            let choice = |(position, term): (usize, &Term)| {
+                // A result is as old as its tuple's oldest operator.
+                let age = |term: &Term| self.origins.get_index_of(term);
+                let age = match term.head {
+                    Head::Get(_) => {
+                        groups.entry(number(term.children[0])).or_default().push((index, position));
+                        self.egraph[term.children[0]].iter().filter_map(age).min()
+                    }
+                    _ => age(term),
+                };
+                let children = term.children.iter().map(|&child| number(child)).collect();
+                Choice { cost: crate::cost::of(&self.egraph, &class.data, term), children, age: age.unwrap_or(0) }
+            };
+            classes.push(class.iter().enumerate().map(choice).collect());
+        }
+        Problem { classes, groups: groups.into_values().collect(), roots: outputs.iter().map(|&id| number(id)).collect() }
+    }
+
+    fn extract(&self, graph: &Graph, outputs: &[Id], engine: &dyn Engine) -> Result<Graph> {
+        let classes: Vec<_> = self.egraph.classes().collect();
+        let numbers = classes.iter().enumerate().map(|(number, class)| (class.id, number)).collect();
+        let problem = self.problem(&numbers, outputs);
+        let mut builder = Builder::new(engine);
+        for (_, port) in graph.inputs() {
+            builder.add(Op::Input(port.clone()), &[])?;
+        }
+        let mut values = vec![Values::new(); classes.len()];
+        for (class, choice) in problem.solve() {
+            let term = &classes[class].nodes[choice];
+            let of = |id: &Id| &values[numbers[&self.egraph.find(*id)]];
+            values[class] = match (term.head, decode(&self.egraph, term)) {
+                (Head::Get(index), _) => of(&term.children[0])[index..=index].into(),
+                (_, None) => continue,
+                (_, Some((op, operands))) => {
+                    builder.origin = self.origins[term].clone();
+                    let operands: Vec<_> = operands.iter().map(|id| of(id).first().copied()).collect();
+                    builder.add(op.clone(), &operands).with_context(|| builder.origin.describe(op))?
+                }
+            };
+        }
+        let named = graph.outputs.iter().zip(&problem.roots).map(|((name, _), &root)| (name.clone(), values[root][0]));
+        Ok(builder.finish(named.collect()))
+    }
+}

@@ -1,0 +1,77 @@
+//! Reads ONNX files into qfuse's graph. tract-onnx parses the file; the translation is ours, because tract's own
+//! rewrites lose the forms that the fusion rules match.
+
+mod node;
+mod ops;
+mod scope;
+mod tensor;
+
+use anyhow::{Context, Result, bail, ensure};
+use itertools::Itertools;
+use qfuse_ir::{Engine, Graph};
+use std::{collections::BTreeMap, ops::RangeInclusive, path::Path};
+use tract_onnx::pb::{GraphProto, NodeProto};
+use tract_onnx::prelude::Framework;
+
+/// The versions of the default operator set whose definitions were checked.
+pub const OPSETS: RangeInclusive<i64> = 7..=29;
+
+pub struct Imported {
+    /// Constants and shape arithmetic are folded.
+    pub graph: Graph,
+    pub source_hash: String,
+}
+
+/// The names of the ONNX operators that can be imported.
+pub fn operators() -> impl Iterator<Item = &'static str> {
+    ops::OPERATORS.iter().map(|(name, _)| *name).chain(["If"]).sorted()
+}
+
+pub fn load(path: &Path, engine: &dyn Engine) -> Result<Imported> {
+    import(path, engine).with_context(|| format!("cannot import {}", path.display()))
+}
+
+fn import(path: &Path, engine: &dyn Engine) -> Result<Imported> {
+    let mut tensors = tensor::Reader::new(path)?;
+    let damaged = "it is truncated, or not an ONNX file";
+    let model = tract_onnx::onnx().proto_model_for_path(path).map_err(|_| anyhow::anyhow!(damaged))?;
+    let (mut graph, opsets) = (model.graph.context(damaged)?, model.opset_import);
+    let opset = opsets.iter().find(|set| is_standard(&set.domain)).context("it is truncated, or names no opset")?.version;
+    ensure!(OPSETS.contains(&opset), "it has opset {opset}; qfuse reads {} to {}", OPSETS.start(), OPSETS.end());
+
+    let mut unsupported = BTreeMap::new();
+    survey(&mut graph, &mut 0, &mut unsupported);
+    if !unsupported.is_empty() {
+        let describe = |(operator, nodes): (&String, &Vec<String>)| match nodes.len() {
+            1 => format!("{operator} (node '{}')", nodes[0]),
+            count => format!("{operator} (node '{}' and {} more)", nodes[0], count - 1),
+        };
+        bail!("unsupported operators: {}", unsupported.iter().map(describe).format(", "));
+    }
+    let graph = scope::Importer { engine, opset, tensors: &mut tensors, nodes_seen: 0 }.model(graph)?;
+    Ok(Imported { graph, source_hash: tensors.source_hash() })
+}
+
+fn is_standard(domain: &str) -> bool {
+    matches!(domain, "" | "ai.onnx")
+}
+
+fn nested(node: &NodeProto) -> impl Iterator<Item = &GraphProto> {
+    node.attribute.iter().flat_map(|attribute| &attribute.g)
+}
+
+/// Names the nodes that have no name, and lists those that cannot be imported by operator.
+fn survey(graph: &mut GraphProto, count: &mut usize, unsupported: &mut BTreeMap<String, Vec<String>>) {
+    for node in &mut graph.node {
+        if node.name.is_empty() {
+            node.name = format!("{}_{count}", node.op_type);
+        }
+        *count += 1;
+        if !is_standard(&node.domain) {
+            unsupported.entry(format!("{}.{}", node.domain, node.op_type)).or_default().push(node.name.clone());
+        } else if node.op_type != "If" && ops::find(&node.op_type).is_none() {
+            unsupported.entry(node.op_type.clone()).or_default().push(node.name.clone());
+        }
+        node.attribute.iter_mut().flat_map(|attribute| &mut attribute.g).for_each(|body| survey(body, count, unsupported));
+    }
+}

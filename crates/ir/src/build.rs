@@ -1,0 +1,289 @@
+//! Builds graphs that are simple from the start: constants and shape arithmetic are folded, identities vanish, and
+//! equal nodes are shared.
+
+use crate::op::{Branches, Sizes};
+use crate::{Binary, DType, Dim, Element, Graph, NodeId, Op, Operands, Origin, Reduction, Shape, Tensor, Type, Unary};
+use crate::{Value, Values, fold, with_element};
+use anyhow::{Context, Result};
+use itertools::Itertools;
+use smallvec::smallvec;
+use std::{collections::HashMap, sync::Arc};
+
+/// Folding may make a constant this much larger than its operands. Anything more is computed in each call.
+const MOST_FOLDED_GROWTH: usize = 1 << 20;
+
+/// A graph ready to be called on its inputs, by name.
+pub type Prepared<'a> = Box<dyn Fn(&[(String, Tensor)]) -> Result<Vec<Tensor>> + 'a>;
+
+/// Runs graphs for the stages that need values, which therefore do not depend on any back end.
+pub trait Engine {
+    fn prepare(&self, graph: &Graph) -> Result<Prepared<'_>>;
+}
+
+pub struct Builder<'a> {
+    graph: Graph,
+    engine: &'a dyn Engine,
+    shared: HashMap<(Op, Operands), Values>,
+    /// Given to the nodes that are added.
+    pub origin: Origin,
+    /// Off until fusion is over, so that rules can still reach the codes of quantized weights.
+    pub folds_dequantize: bool,
+}
+
+impl std::ops::Deref for Builder<'_> {
+    type Target = Graph;
+
+    fn deref(&self) -> &Graph {
+        &self.graph
+    }
+}
+
+impl<'a> Builder<'a> {
+    pub fn new(engine: &'a dyn Engine) -> Self {
+        Self { graph: Graph::default(), engine, shared: HashMap::new(), origin: Origin::default(), folds_dequantize: false }
+    }
+
+    pub fn finish(mut self, outputs: Vec<(String, Value)>) -> Graph {
+        self.graph.outputs = outputs;
+        self.graph.pruned()
+    }
+
+    /// Adds a node, or finds something simpler with the same results. Operands left off at the end are absent.
+    pub fn add(&mut self, op: Op, operands: &[Option<Value>]) -> Result<Values> {
+        let operands: Operands = operands.iter().copied().pad_using(op.arity().unwrap_or(0), |_| None).collect();
+        let key = (op, operands);
+        if let Some(values) = self.shared.get(&key).cloned() {
+            if self.graph[values[0].node].op.is_kernel() && self.graph[values[0].node].op == key.0 {
+                self.graph.origin_mut(values[0].node).absorb(&self.origin);
+            }
+            return Ok(values);
+        }
+        let values = self.simplified(&key.0, &key.1)?;
+        self.shared.insert(key, values.clone());
+        Ok(values)
+    }
+
+    fn simplified(&mut self, op: &Op, operands: &Operands) -> Result<Values> {
+        let mut types = self.graph.infer(op, operands)?;
+        anyhow::ensure!(!types.is_empty(), "it has no results");
+        let present = operands.iter().flatten().copied().collect_vec();
+        let Some(&first) = present.first() else {
+            return Ok(self.graph.append(op.clone(), operands, types, Origin::default()));
+        };
+        let result = &types[0];
+        let is_identity = match op {
+            Op::Reshape | Op::Expand | Op::Slice { step: 1, .. } => result.same_shape(&self[first]),
+            Op::Cast(to) => *to == self[first].dtype,
+            Op::Transpose(order) => order.is_sorted(),
+            Op::Concat(_) => present.len() == 1,
+            Op::Reduce { axes, .. } => axes.is_empty(),
+            _ => false,
+        };
+        if is_identity {
+            return Ok(smallvec![first]);
+        }
+        if let Some(values) = self.folded(op, operands, &types)? {
+            return Ok(values);
+        }
+        let elements = fold::elements(op, &present.iter().map(|&value| &self[value]).collect_vec(), result);
+        if let Some(elements) = elements.as_ref().filter(|elements| elements.iter().all(Dim::is_known)) {
+            let scalar = result.shape.as_ref().is_some_and(Shape::is_empty);
+            return Ok(smallvec![self.integers(Sizes { dtype: result.dtype, scalar, elements: elements.clone() })?]);
+        }
+        if let (Op::Reshape, Some(shape)) = (op, result.known_shape().filter(|shape| shape.iter().all(Dim::never_negative))) {
+            // Spelling the target out lets a reshape skip the one before it, and equal reshapes be shared.
+            let source = if self[first.node].op == Op::Reshape { self.operands(first.node)[0] } else { Some(first) };
+            let plain = [source, Some(self.sizes(shape.to_vec())?)];
+            if plain != operands[..] {
+                return self.add(Op::Reshape, &plain);
+            }
+        }
+        types[0].elements = elements;
+        Ok(self.graph.append(op.clone(), operands, types, self.origin.clone()))
+    }
+
+    /// Evaluates a node whose operands are all constants.
+    fn folded(&mut self, op: &Op, operands: &Operands, types: &[Type]) -> Result<Option<Values>> {
+        let constants: Option<Vec<&Tensor>> = operands.iter().flatten().map(|&value| self.constant(value)).collect();
+        let (Some(constants), Some(shape)) = (constants, types[0].fixed_shape()) else { return Ok(None) };
+        let most = constants.iter().map(|tensor| tensor.count()).sum::<usize>() + MOST_FOLDED_GROWTH;
+        let small = shape.iter().try_fold(1usize, |count, &size| count.checked_mul(size)).is_some_and(|count| count <= most);
+        if !small || *op == Op::Dequantize && !self.folds_dequantize || matches!(op, Op::If(_)) {
+            return Ok(None);
+        }
+        let tensors = if *op == Op::Reshape {
+            vec![constants[0].reshaped(&shape)?]
+        } else {
+            let mut alone = Graph::default();
+            let mut copy = |node: NodeId| alone.add(self[node].op.clone(), &[], Origin::default()).map(|values| values[0]);
+            let copies: Operands = operands.iter().map(|value| value.map(|value| copy(value.node)).transpose()).try_collect()?;
+            let results = alone.append(op.clone(), &copies, types.to_vec(), Origin::default());
+            alone.outputs = results.into_iter().map(|value| (String::new(), value)).collect();
+            self.engine.prepare(&alone)?(&[])?
+        };
+        tensors.into_iter().map(|tensor| self.tensor(tensor)).collect::<Result<_>>().map(Some)
+    }
+
+    /// Adds a node with all its operands present, and gives its first result.
+    pub fn apply(&mut self, op: Op, operands: &[Value]) -> Result<Value> {
+        Ok(self.add(op, &operands.iter().copied().map(Some).collect::<Operands>())?[0])
+    }
+
+    pub fn tensor(&mut self, tensor: Tensor) -> Result<Value> {
+        self.apply(Op::Constant(tensor), &[])
+    }
+
+    pub fn scalar(&mut self, dtype: DType, value: f64) -> Result<Value> {
+        self.tensor(with_element!(dtype, |T| Tensor::scalar(T::from_f64(value))))
+    }
+
+    fn integers(&mut self, sizes: Sizes) -> Result<Value> {
+        let Some(fixed) = sizes.elements.iter().map(Dim::fixed).collect::<Option<Vec<i64>>>() else {
+            return self.apply(Op::Sizes(sizes), &[]);
+        };
+        let shape = if sizes.scalar { vec![] } else { vec![fixed.len()] };
+        self.tensor(with_element!(sizes.dtype, |T| Tensor::new(&shape, fixed.into_iter().map(T::from_i64).collect())))
+    }
+
+    /// A vector of known sizes.
+    pub fn sizes(&mut self, elements: impl IntoIterator<Item = impl Into<Dim>>) -> Result<Value> {
+        self.integers(Sizes { dtype: DType::I64, scalar: false, elements: elements.into_iter().map(Into::into).collect() })
+    }
+
+    pub fn shape(&self, x: Value) -> Result<Shape> {
+        self[x].shape.clone().context("the rank of an operand is known only at run time, which is not supported here")
+    }
+
+    pub fn rank(&self, x: Value) -> Result<usize> {
+        Ok(self.shape(x)?.len())
+    }
+
+    /// The product of some of `x`'s sizes, as a vector of one element.
+    pub fn size_of(&mut self, x: Value, axes: std::ops::Range<usize>) -> Result<Value> {
+        let product = Dim::product(self.shape(x)?.get(axes.clone()).context("an operand has too few axes")?);
+        if product.is_known() {
+            return self.sizes([product]);
+        }
+        let shape = self.apply(Op::Shape, &[x])?;
+        let (start, end) = (self.sizes([axes.start])?, self.sizes([axes.start + 1])?);
+        let first = self.apply(Op::Slice { axis: 0, step: 1 }, &[shape, start, end])?;
+        let rest = self.size_of(x, axes.start + 1..axes.end)?;
+        self.binary(Binary::Mul, first, rest)
+    }
+
+    /// Reshapes to the sizes in `parts`, joined.
+    pub fn reshape(&mut self, x: Value, parts: &[Value]) -> Result<Value> {
+        let target = if parts.is_empty() { self.sizes([0usize; 0])? } else { self.apply(Op::Concat(0), parts)? };
+        self.apply(Op::Reshape, &[x, target])
+    }
+
+    /// Reshapes so that each new axis is a run of old ones. An empty run makes an axis of size 1.
+    pub fn regroup(&mut self, x: Value, runs: impl IntoIterator<Item = std::ops::Range<usize>>) -> Result<Value> {
+        let parts: Vec<Value> = runs.into_iter().map(|run| self.size_of(x, run)).try_collect()?;
+        self.reshape(x, &parts)
+    }
+
+    /// Splits the last axis in two.
+    pub fn split_last_axis(&mut self, x: Value, outer: usize, inner: usize) -> Result<Value> {
+        let leading = 0..self.rank(x)?.saturating_sub(1);
+        let mut parts: Vec<Value> = leading.map(|axis| self.size_of(x, axis..axis + 1)).try_collect()?;
+        parts.push(self.sizes([outer, inner])?);
+        self.reshape(x, &parts)
+    }
+
+    /// Swaps two axes, counted from the last, which is 1.
+    pub fn swap_axes(&mut self, x: Value, a: usize, b: usize) -> Result<Value> {
+        let rank = self.rank(x)?;
+        anyhow::ensure!(a.max(b) <= rank, "an operand has too few axes");
+        let mut order = (0..rank).collect_vec();
+        order.swap(rank - a, rank - b);
+        self.apply(Op::Transpose(order), &[x])
+    }
+
+    /// `[.., H, L, D]` to `[.., L, H·D]`.
+    pub fn merge_heads(&mut self, x: Value) -> Result<Value> {
+        let (swapped, rank) = (self.swap_axes(x, 3, 2)?, self.rank(x)?);
+        self.regroup(swapped, (0..rank - 2).map(|axis| axis..axis + 1).chain(std::iter::once(rank - 2..rank)))
+    }
+
+    /// Reduces one axis, counted from the last, which is 1.
+    pub fn reduce(&mut self, reduction: Reduction, x: Value, from_last: usize) -> Result<Value> {
+        let axis = self.rank(x)?.checked_sub(from_last).context("an operand has too few axes")?;
+        self.apply(Op::Reduce { reduction, axes: axis..axis + 1 }, &[x])
+    }
+
+    pub fn cast(&mut self, x: Value, to: DType) -> Result<Value> {
+        self.apply(Op::Cast(to), &[x])
+    }
+
+    pub fn unary(&mut self, op: Unary, x: Value) -> Result<Value> {
+        self.apply(Op::Unary(op), &[x])
+    }
+
+    pub fn binary(&mut self, op: Binary, a: Value, b: Value) -> Result<Value> {
+        self.apply(Op::Binary(op), &[a, b])
+    }
+
+    /// `x ∘ operand`, or `x` where there is no operand.
+    pub fn maybe(&mut self, op: Binary, x: Value, operand: Option<Value>) -> Result<Value> {
+        operand.map_or(Ok(x), |operand| self.binary(op, x, operand))
+    }
+
+    pub fn with_number(&mut self, op: Binary, x: Value, number: f32) -> Result<Value> {
+        let number = self.scalar(self[x].dtype, number.into())?;
+        self.binary(op, x, number)
+    }
+
+    /// Zero wherever `x` is NaN.
+    pub fn zero_nan(&mut self, x: Value) -> Result<Value> {
+        let (undefined, zero) = (self.unary(Unary::IsNan, x)?, self.scalar(self[x].dtype, 0.0)?);
+        self.apply(Op::Where, &[undefined, zero, x])
+    }
+
+    /// Copies `graph` node by node, and gives the copies of its outputs.
+    /// `replace` is given each old node with its new operands, and builds its results.
+    pub fn copy(
+        &mut self,
+        graph: &Graph,
+        mut replace: impl FnMut(&mut Self, NodeId, &[Option<Value>]) -> Result<Values>,
+    ) -> Result<Vec<(String, Value)>> {
+        let mut results: Vec<Values> = vec![];
+        for node in graph.nodes() {
+            let moved = |value: Value| results[value.node.index()][value.result];
+            let operands: Operands = graph.operands(node).into_iter().map(|operand| operand.map(moved)).collect();
+            self.origin = graph[node].origin.clone();
+            results.push(replace(self, node, &operands).with_context(|| graph[node].origin.describe(&graph[node].op))?);
+        }
+        Ok(graph.outputs.iter().map(|(name, value)| (name.clone(), results[value.node.index()][value.result])).collect())
+    }
+
+    /// A [`Self::copy`] as a graph of its own.
+    pub fn rebuild(
+        mut self,
+        graph: &Graph,
+        replace: impl FnMut(&mut Self, NodeId, &[Option<Value>]) -> Result<Values>,
+    ) -> Result<Graph> {
+        let outputs = self.copy(graph, replace)?;
+        Ok(self.finish(outputs))
+    }
+}
+
+impl Op {
+    /// This operator with `pass` applied to the graphs inside it, if it has any.
+    pub fn map_graphs(&self, mut pass: impl FnMut(&Graph) -> Result<Graph>) -> Result<Self> {
+        Ok(match self {
+            Self::If(Branches(graphs)) => Self::If(Branches(Arc::new([pass(&graphs[0])?, pass(&graphs[1])?]))),
+            _ => self.clone(),
+        })
+    }
+}
+
+impl Graph {
+    /// Folds what was left for fusion to see: dequantized constants that no integer kernel took.
+    pub fn finished(&self, engine: &dyn Engine) -> Result<Self> {
+        let builder = Builder { folds_dequantize: true, ..Builder::new(engine) };
+        builder.rebuild(self, |builder, node, operands| {
+            builder.add(self[node].op.map_graphs(|graph| graph.finished(engine))?, operands)
+        })
+    }
+}

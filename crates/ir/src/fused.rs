@@ -1,0 +1,93 @@
+//! The attributes of the fused operators. Their meaning is their expansion into plain ones.
+
+use crate::{DType, NormKind, Op, Products, Real, Unary};
+use serde::{Deserialize, Serialize};
+use smallvec::SmallVec;
+
+/// A quantizer that runs on an operator's first result. Its other operands and its results follow the operator's own.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Ending {
+    PerToken,
+    /// With one scale and one zero point.
+    Static(DType),
+    Dynamic,
+}
+
+impl Ending {
+    pub fn op(self) -> Op {
+        match self {
+            Self::PerToken => Op::QuantizeTokens,
+            Self::Static(dtype) => Op::Quantize(dtype),
+            Self::Dynamic => Op::DynamicQuantize,
+        }
+    }
+}
+
+/// `activation(x · weights + bias) + residual`, for constant weights of rank 2.
+///
+/// Operands: x, weights, bias?, residual?, and for integer codes x's scale? and zero point? (one, or one a row) and the
+/// weights' scale? and zero point? (one a column).
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Linear {
+    pub activation: Option<Unary>,
+    pub ending: Option<Ending>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Norm {
+    pub kind: NormKind,
+    pub epsilon: Real,
+    pub ending: Option<Ending>,
+}
+
+/// `softmax(scale · q · kᵀ + mask) · v`. Operands: the sources of q, kᵀ and v, and mask?.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Attention {
+    pub scale: Real,
+    pub products: Products,
+    /// How q `[.., L, D]`, kᵀ `[.., D, S]` and v `[.., S, Dv]` are read from their sources.
+    pub views: [View; 3],
+    /// Writes `[.., L, H·Dv]` in place of `[.., H, L, Dv]`.
+    pub merge_heads: bool,
+    /// Rows whose softmax is NaN weigh every value by zero.
+    pub zero_undefined_rows: bool,
+    pub ending: Option<Ending>,
+}
+
+/// Cuts heads out of the last axis, if there are any, and then transposes.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct View {
+    pub heads: Option<Heads>,
+    pub order: Vec<usize>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Heads {
+    pub first_column: usize,
+    pub count: usize,
+    pub width: usize,
+}
+
+impl View {
+    pub fn whole(rank: usize) -> Self {
+        Self { heads: None, order: (0..rank).collect() }
+    }
+
+    /// Rearranges something that the source has for each axis, such as sizes or strides.
+    /// `split` gives the two entries that replace the last one when heads are cut.
+    pub fn arrange<T: Clone>(&self, source: &[T], split: impl Fn(Heads) -> [T; 2]) -> SmallVec<[T; 5]> {
+        let kept = source.len() - usize::from(self.heads.is_some());
+        let entry = |&axis: &usize| match self.heads {
+            Some(heads) if axis >= kept => split(heads)[axis - kept].clone(),
+            _ => source[axis].clone(),
+        };
+        self.order.iter().map(entry).collect()
+    }
+
+    /// Whether the kernel can read this view as operand `index`: rows must be contiguous, and for keys either way.
+    pub fn is_readable(&self, index: usize) -> bool {
+        let rank = self.order.len();
+        rank >= 2 && (self.order[rank - 1] == rank - 1 || index == 1 && self.order[rank - 2] == rank - 1)
+    }
+}

@@ -1,0 +1,131 @@
+//! Which operands each operator needs, of which element types, and the element types of its results.
+
+use crate::DType::{self, Bool, F32, I32, I64, U8};
+use crate::{Binary, Op, Reduction, Unary};
+use anyhow::{Context, Result, bail, ensure};
+use itertools::Itertools;
+
+struct Operands<'a>(&'a [Option<DType>]);
+
+impl Operands<'_> {
+    fn any(&self, index: usize) -> Result<DType> {
+        self.0.get(index).copied().flatten().with_context(|| format!("operand {index} is missing"))
+    }
+
+    fn such_that(&self, index: usize, allowed: impl Fn(DType) -> bool) -> Result<DType> {
+        let dtype = self.any(index)?;
+        ensure!(allowed(dtype), "operand {index} has type {}, which is not supported there", dtype.onnx_name());
+        Ok(dtype)
+    }
+
+    fn exactly(&self, index: usize, wanted: DType) -> Result<DType> {
+        let dtype = self.any(index)?;
+        ensure!(dtype == wanted, "operand {index} has type {}, not {}", dtype.onnx_name(), wanted.onnx_name());
+        Ok(dtype)
+    }
+
+    fn optional(&self, indices: impl IntoIterator<Item = usize>, wanted: DType) -> Result<()> {
+        indices.into_iter().filter(|&index| self.0[index].is_some()).try_for_each(|index| self.exactly(index, wanted).map(drop))
+    }
+
+    fn absent(&self, mut indices: std::ops::Range<usize>) -> Result<()> {
+        indices.try_for_each(|index| if self.0[index].is_none() { Ok(()) } else { bail!("operand {index} is unused") })
+    }
+
+    /// The four operands of a lookup from `first` on.
+    fn lookup(&self, first: usize) -> Result<()> {
+        self.such_that(first + 1, is_index)?;
+        if self.such_that(first, |table| table == F32 || table.is_byte_integer())? == F32 {
+            return self.absent(first + 2..first + 4);
+        }
+        self.exactly(first + 2, F32)?;
+        self.optional([first + 3], self.any(first)?)
+    }
+}
+
+fn is_index(dtype: DType) -> bool {
+    matches!(dtype, I32 | I64)
+}
+
+pub(super) fn dtypes(op: &Op, operands: &[Option<DType>]) -> Result<Vec<DType>> {
+    if let Some((body, arity, ending)) = op.before_ending() {
+        let own = dtypes(&body, &operands[..arity])?;
+        let codes = dtypes(&ending.op(), &[&[Some(own[0])], &operands[arity..]].concat())?;
+        ensure!(codes[0].is_byte_integer(), "an ending gives 8-bit codes");
+        return Ok([own, codes].concat());
+    }
+    let of = Operands(operands);
+    op.size_operands().try_for_each(|index| of.such_that(index, DType::is_integer).map(drop))?;
+    let dtype = match op {
+        Op::Input(port) => port.ty.dtype,
+        Op::Constant(tensor) => tensor.dtype(),
+        Op::Sizes(sizes) => sizes.dtype,
+        Op::Shape => of.any(0).and(Ok(I64))?,
+        Op::Cast(to) => of.any(0).and(Ok(*to))?,
+        Op::Where => of.exactly(0, Bool).and(of.exactly(2, of.any(1)?))?,
+        Op::Range | Op::Reshape | Op::Expand | Op::Transpose(_) | Op::Slice { .. } => of.any(0)?,
+        Op::Concat(_) => (0..operands.len()).try_fold(of.any(0)?, |dtype, index| of.exactly(index, dtype))?,
+        Op::Gather(_) => of.such_that(1, is_index).and(of.any(0))?,
+        Op::Reduce { reduction, .. } => of.such_that(0, |x| x != Bool || matches!(reduction, Reduction::Max | Reduction::Min))?,
+        Op::Unary(Unary::Not) => of.exactly(0, Bool)?,
+        Op::Unary(op) => {
+            let x = of.such_that(0, |x| x.is_float() || x.is_integer() && op.takes_integers())?;
+            if op.gives_bool() { Bool } else { x }
+        }
+        Op::Binary(Binary::And | Binary::Or) => of.exactly(0, Bool).and(of.exactly(1, Bool))?,
+        Op::Binary(op) => {
+            let x = of.exactly(1, of.any(0)?)?;
+            if op.gives_bool() { Bool } else { x }
+        }
+        Op::Softmax => of.exactly(0, F32)?,
+        Op::Normalize { .. } => of.optional(1..3, F32).and(of.exactly(0, F32))?,
+        Op::Matmul => of.exactly(0, F32).and(of.exactly(1, F32))?,
+        Op::MatmulInteger => {
+            of.optional([2], of.such_that(0, DType::is_byte_integer)?)?;
+            of.optional([3], of.such_that(1, DType::is_byte_integer)?).and(Ok(I32))?
+        }
+        Op::Quantize(to) => {
+            ensure!(to.is_integer() && to.size() <= 2, "codes of type {} are not supported", to.onnx_name());
+            of.exactly(0, F32).and(of.exactly(1, F32)).and(of.optional([2], *to)).and(Ok(*to))?
+        }
+        Op::Dequantize => of.optional([2], of.such_that(0, DType::is_integer)?).and(of.exactly(1, F32))?,
+        Op::DynamicQuantize | Op::QuantizeTokens => {
+            return of.exactly(0, F32).and(of.optional(1..operands.len(), F32)).and(Ok(vec![U8, F32, U8]));
+        }
+        Op::If(branches) => {
+            of.exactly(0, Bool)?;
+            let [then, otherwise] = branches.0.each_ref().map(|graph| {
+                let inputs = graph.inputs().map(|(_, port)| Some(port.ty.dtype)).collect_vec();
+                (inputs, graph.outputs.iter().map(|(_, value)| graph[*value].dtype).collect_vec())
+            });
+            ensure!(then == otherwise && then.0 == operands[1..], "its branches differ in their types");
+            return Ok(then.1);
+        }
+        Op::Chain(steps) => {
+            let used = 1 + steps.iter().map(|step| step.operands()).sum::<usize>();
+            (0..used).try_for_each(|index| of.any(index).map(drop))?;
+            of.absent(used..operands.len()).and(Ok(F32))?
+        }
+        Op::Lookup => of.lookup(0).and(Ok(F32))?,
+        Op::Linear(_) => {
+            if of.any(0)? == F32 {
+                of.exactly(1, F32).and(of.absent(4..8))?;
+            } else {
+                dtypes(&Op::MatmulInteger, &[0, 1, 5, 7].map(|index| operands[index]))?;
+            }
+            of.optional([2, 3, 4, 6], F32).and(Ok(F32))?
+        }
+        Op::Norm(_) => return of.exactly(0, F32).and(of.optional(1..5, F32)).and(Ok(vec![F32, F32])),
+        Op::Embed(_) => {
+            for term in [0, 4, 8] {
+                match operands[term + 1] {
+                    Some(_) => of.lookup(term)?,
+                    None => of.optional([term], F32).and(of.absent(term + 1..term + 4))?,
+                }
+            }
+            return of.any(0).and(of.optional(12..14, F32)).and(Ok(vec![F32, F32]));
+        }
+        Op::Attention(_) => (0..3).try_fold(F32, |_, index| of.exactly(index, F32)).and(of.optional([3], F32)).and(Ok(F32))?,
+    };
+    Ok(vec![dtype])
+}

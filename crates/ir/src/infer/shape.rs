@@ -1,0 +1,295 @@
+//! The shapes of each operator's results. Sizes that cannot be proved to clash are accepted.
+
+use crate::fused::{Attention, Ending, View};
+use crate::{Dim, Op, Shape, show_shape};
+use anyhow::{Context, Result, bail, ensure};
+use smallvec::{SmallVec, smallvec};
+
+pub type Shapes = SmallVec<[Shape; 5]>;
+
+/// An operand of known rank.
+#[derive(Clone, Copy)]
+pub struct Known<'a> {
+    pub shape: &'a [Dim],
+    pub elements: Option<&'a [Dim]>,
+}
+
+const ONE: Dim = Dim::Fixed(1);
+
+pub fn broadcast(a: &[Dim], b: &[Dim]) -> Result<Shape> {
+    let (long, short) = if a.len() >= b.len() { (a, b) } else { (b, a) };
+    let mut shape: Shape = long.into();
+    for (size, other) in shape.iter_mut().rev().zip(short.iter().rev()) {
+        let clash = || format!("shapes {} and {} do not broadcast", show_shape(a), show_shape(b));
+        *size = size.broadcast(other).with_context(clash)?;
+    }
+    Ok(shape)
+}
+
+fn agree(a: &Dim, b: &Dim, what: &str) -> Result<Dim> {
+    ensure!(a == b || !a.differs(b), "{what} differ: {a} and {b}");
+    Ok(if b.fixed().is_some() || !a.is_known() { b } else { a }.clone())
+}
+
+fn agree_all(a: &[Dim], b: &[Dim], what: &str) -> Result<()> {
+    let fits = a.len() == b.len() && a.iter().zip(b).all(|(a, b)| a == b || !a.differs(b));
+    ensure!(fits, "{what} has shape {}, not {}", show_shape(a), show_shape(b));
+    Ok(())
+}
+
+/// Checks that `small` broadcasts to `large` without widening it.
+fn fits_within(small: &[Dim], large: &[Dim], what: &str) -> Result<()> {
+    agree_all(&broadcast(small, large)?, large, what)
+}
+
+fn split_last(shape: &[Dim]) -> Result<(&Dim, &[Dim])> {
+    shape.split_last().context("an operand is a scalar, and must have an axis")
+}
+
+fn split_matrix(shape: &[Dim]) -> Result<(&[Dim], &Dim, &Dim)> {
+    let [batch @ .., rows, columns] = shape else { bail!("an operand of shape {} is no matrix", show_shape(shape)) };
+    Ok((batch, rows, columns))
+}
+
+fn joined<'a>(start: &'a [Dim], end: impl IntoIterator<Item = &'a Dim>) -> Shape {
+    start.iter().chain(end).cloned().collect()
+}
+
+fn matmul(a: &[Dim], b: &[Dim]) -> Result<Shape> {
+    let ((a_batch, rows, a_depth), (b_batch, b_depth, columns)) = (split_matrix(a)?, split_matrix(b)?);
+    agree(a_depth, b_depth, "the summed axes")?;
+    Ok(joined(&broadcast(a_batch, b_batch)?, [rows, columns]))
+}
+
+/// Checks an operand that has one entry for each position along a last axis of `width`.
+fn per_column(operand: Option<Known>, width: &Dim, what: &str) -> Result<()> {
+    operand.map_or(Ok(()), |operand| agree_all(operand.shape, std::slice::from_ref(width), what))
+}
+
+/// Checks an operand that has one entry, or one for each row of `of`.
+fn per_row(operand: Option<Known>, of: &[Dim], what: &str) -> Result<()> {
+    match operand {
+        Some(Known { shape, .. }) if shape.len() > of.len() || shape.iter().any(|size| !size.is(1)) => {
+            agree_all(shape, &joined(split_last(of)?.1, [&ONE]), what)
+        }
+        _ => Ok(()),
+    }
+}
+
+fn lookup(operands: &[Option<Known>]) -> Result<Shape> {
+    let [Some(table), indices, scale, zero] = *operands else { bail!("a lookup needs its table") };
+    let Some(indices) = indices else { return Ok(table.shape.into()) };
+    let [_, width] = table.shape else { bail!("a table has rank 2") };
+    per_row(scale, table.shape, "the table's scale").and(per_row(zero, table.shape, "the table's zero point"))?;
+    Ok(joined(indices.shape, [width]))
+}
+
+fn norm(terms: impl Iterator<Item = Result<Shape>>, weight: Option<Known>, shift: Option<Known>) -> Result<Shape> {
+    let mut sum = Shape::new();
+    for term in terms {
+        let term = term?;
+        let width = split_last(&term)?.0;
+        agree(width, sum.last().unwrap_or(width), "the widths of the terms")?;
+        per_column(weight, width, "the weight").and(per_column(shift, width, "the shift"))?;
+        sum = broadcast(&sum, &term)?;
+    }
+    Ok(sum)
+}
+
+fn is_permutation(order: &[usize], rank: usize) -> bool {
+    order.len() == rank && (0..rank).all(|axis| order.contains(&axis))
+}
+
+fn viewed(view: &View, index: usize, source: &[Dim]) -> Result<Shape> {
+    let rank = source.len() + usize::from(view.heads.is_some());
+    ensure!(is_permutation(&view.order, rank) && view.is_readable(index), "operand {index} cannot be read by head");
+    if let Some(heads) = view.heads {
+        let end = &Dim::from(heads.first_column) + &Dim::product(&[heads.count.into(), heads.width.into()]);
+        ensure!((split_last(source)?.0 - &end).never_negative(), "operand {index} is too narrow for its heads");
+    }
+    Ok(view.arrange(source, |heads| [heads.count.into(), heads.width.into()]))
+}
+
+fn attention(how: &Attention, sources: [&[Dim]; 3], mask: Option<Known>) -> Result<Shape> {
+    let [q, k, v] = [0, 1, 2].map(|index| viewed(&how.views[index], index, sources[index]));
+    let mut scores = matmul(&q?, &k?)?;
+    if let Some(mask) = mask {
+        let masked = broadcast(&scores, mask.shape)?;
+        agree_all(&masked[masked.len() - 2..], &scores[scores.len() - 2..], "a masked head of scores")?;
+        scores = masked;
+    }
+    let out = matmul(&scores, &v?)?;
+    match &out[..] {
+        [batch @ .., heads, queries, width] if how.merge_heads => Ok(joined(batch, [queries, &(heads * width)])),
+        _ if how.merge_heads => bail!("there are no heads to merge"),
+        _ => Ok(out),
+    }
+}
+
+/// The first position and the length of a slice of an axis of `size`.
+pub fn slice_bounds(size: &Dim, start: &Dim, end: &Dim, step: i64) -> (Dim, Dim) {
+    if let (Some(size), Some(start), Some(end)) = (size.fixed(), start.fixed(), end.fixed()) {
+        let clamped = |at: i64, low: i64, high: i64| if at < 0 { at + size } else { at }.max(low).min(high);
+        let (start, end) = match step {
+            1.. => (clamped(start, 0, size), clamped(end, 0, size)),
+            _ => (clamped(start, 0, size - 1), clamped(end, -1, size - 1)),
+        };
+        let reach = ((end - start) * step.signum()).max(0).unsigned_abs();
+        return (start.max(0).into(), (reach.div_ceil(step.unsigned_abs()) as i64).into());
+    }
+    let clamped = |at: &Dim| match at.fixed() {
+        Some(far) if far >= i32::MAX.into() => size.clone(),
+        Some(far) if far <= -i64::from(i32::MAX) => Dim::Fixed(0),
+        Some(back @ ..0) => size - &size.smaller(&(-back).into()),
+        _ if at.never_negative() => size.smaller(at),
+        _ => Dim::Unknown,
+    };
+    let (start, end) = (clamped(start), clamped(end));
+    let length = if step == 1 { &end - &start.smaller(&end) } else { Dim::Unknown };
+    (start, length)
+}
+
+/// The elements of a shape operand. `None` if not even their number is known.
+fn sizes_in(operand: Known) -> Result<Option<Shape>> {
+    let [length] = operand.shape else { bail!("a shape operand has rank 1") };
+    let unknown = || length.size().map(|length| smallvec![Dim::Unknown; length.min(crate::types::MOST_TRACKED + 1)]);
+    Ok(operand.elements.map(Shape::from).or_else(unknown))
+}
+
+fn number_in(operand: Known) -> Result<Dim> {
+    agree(&Dim::product(operand.shape), &ONE, "a scalar operand's size and 1")?;
+    Ok(operand.elements.and_then(<[Dim]>::first).cloned().unwrap_or(Dim::Unknown))
+}
+
+fn reshape(from: &[Dim], target: &[Dim]) -> Result<Shape> {
+    let clash = || format!("cannot reshape {} to {}", show_shape(from), show_shape(target));
+    let (total, mut shape) = (Dim::product(from), Shape::from(target));
+    if let Some(open) = target.iter().position(|size| size.is(-1)) {
+        shape[open] = ONE;
+        let rest = Dim::product(&shape);
+        let quotient = total.divided_by(&rest);
+        ensure!(quotient.is_some() || total.fixed().zip(rest.fixed()).is_none(), clash());
+        shape[open] = quotient.unwrap_or(Dim::Unknown);
+    }
+    let size = Dim::product(&shape);
+    let overflows = !size.is_known() && shape.iter().all(|size| size.fixed().is_some());
+    ensure!(!overflows && !total.differs(&size), clash());
+    as_shape(shape).with_context(clash)
+}
+
+fn as_shape(mut sizes: Shape) -> Result<Shape> {
+    ensure!(sizes.iter().all(|size| size.fixed().is_none_or(|size| size >= 0)), "a size is negative");
+    sizes.iter_mut().filter(|size| !size.never_negative()).for_each(|size| *size = Dim::Unknown);
+    Ok(sizes)
+}
+
+fn range_length(start: &Dim, limit: &Dim, delta: &Dim) -> Result<Dim> {
+    let reach = limit - start;
+    Ok(match (reach.fixed(), delta.fixed()) {
+        (_, Some(0)) => bail!("its delta is 0"),
+        (Some(reach), Some(delta)) if reach.signum() != delta.signum() => Dim::Fixed(0),
+        (Some(reach), Some(delta)) => (reach.unsigned_abs().div_ceil(delta.unsigned_abs()) as usize).into(),
+        (_, Some(1)) if reach.never_negative() => reach,
+        _ => Dim::Unknown,
+    })
+}
+
+/// The shapes of a node's results, or `None` if their ranks depend on data. Not for sources and `If`.
+/// The operands must have passed the check of their element types.
+pub fn shapes(op: &Op, operands: &[Option<Known>]) -> Result<Option<Shapes>> {
+    let at = |index: usize| operands[index].context("an operand is missing");
+    let x = at(0)?.shape;
+    let size_of = |shape: &[Dim], axis: usize| shape.get(axis).cloned().with_context(|| format!("it has no axis {axis}"));
+    let shape = match op {
+        Op::Input(_) | Op::Constant(_) | Op::Sizes(_) | Op::If(_) => bail!("its shape is its own"),
+        Op::Shape => smallvec![x.len().into()],
+        Op::Range => smallvec![range_length(&number_in(at(0)?)?, &number_in(at(1)?)?, &number_in(at(2)?)?)?],
+        Op::Cast(_) | Op::Unary(_) | Op::Binary(_) | Op::Where | Op::Chain(_) => {
+            operands.iter().flatten().try_fold(Shape::new(), |shape, operand| broadcast(&shape, operand.shape))?
+        }
+        Op::Quantize(_) | Op::Dequantize => {
+            operands.iter().flatten().try_for_each(|operand| fits_within(operand.shape, x, "the scaled tensor"))?;
+            x.into()
+        }
+        Op::Reshape | Op::Expand => match sizes_in(at(1)?)? {
+            Some(target) if *op == Op::Reshape => reshape(x, &target)?,
+            Some(target) => broadcast(x, &as_shape(target)?)?,
+            None => return Ok(None),
+        },
+        Op::Transpose(order) => {
+            ensure!(is_permutation(order, x.len()), "{order:?} is no order of {} axes", x.len());
+            order.iter().map(|&axis| x[axis].clone()).collect()
+        }
+        Op::Slice { axis, step } => {
+            ensure!(*step != 0, "its step is 0");
+            let (_, length) = slice_bounds(&size_of(x, *axis)?, &number_in(at(1)?)?, &number_in(at(2)?)?, *step);
+            joined(&x[..*axis], std::iter::once(&length).chain(&x[axis + 1..]))
+        }
+        Op::Concat(axis) => {
+            let mut shape = Shape::from(x);
+            for part in operands.iter().flatten().skip(1) {
+                ensure!(part.shape.len() == x.len(), "its operands differ in rank");
+                for (index, (size, other)) in shape.iter_mut().zip(part.shape).enumerate() {
+                    *size = if index == *axis { &*size + other } else { agree(size, other, "sizes off the axis")? };
+                }
+            }
+            size_of(x, *axis).and(Ok(shape))?
+        }
+        Op::Gather(axis) => {
+            size_of(x, *axis)?;
+            joined(&x[..*axis], at(1)?.shape.iter().chain(&x[axis + 1..]))
+        }
+        Op::Reduce { axes, .. } => {
+            ensure!(axes.start <= axes.end && axes.end <= x.len(), "it has no axes {axes:?}");
+            x.iter().enumerate().map(|(axis, size)| if axes.contains(&axis) { ONE } else { size.clone() }).collect()
+        }
+        Op::Softmax => split_last(x).map(|_| x.into())?,
+        Op::Normalize { .. } => norm([Ok(x.into())].into_iter(), operands[1], operands[2])?,
+        Op::Matmul => matmul(x, at(1)?.shape)?,
+        Op::MatmulInteger => {
+            let (b, shape) = (at(1)?.shape, matmul(x, at(1)?.shape)?);
+            let (b_batch, _, columns) = split_matrix(b)?;
+            let lines = [joined(split_last(x)?.1, [&ONE]), joined(b_batch, [&ONE, columns])];
+            for (zero, lines) in operands[2..].iter().zip(&lines) {
+                zero.map_or(Ok(()), |zero| fits_within(zero.shape, lines, "a zero point"))?;
+            }
+            shape
+        }
+        Op::DynamicQuantize => return Ok(Some(smallvec![x.into(), Shape::new(), Shape::new()])),
+        Op::QuantizeTokens => {
+            let (width, tokens) = split_last(x)?;
+            per_column(operands[1], width, "the smoothing")?;
+            return Ok(Some(smallvec![x.into(), joined(tokens, [&ONE]), joined(tokens, [&ONE])]));
+        }
+        Op::Lookup => lookup(operands)?,
+        Op::Linear(_) => {
+            let [depth, columns] = at(1)?.shape else { bail!("the weights have rank 2") };
+            let (width, tokens) = split_last(x)?;
+            agree(width, depth, "the summed axes")?;
+            let shape = joined(tokens, [columns]);
+            [2, 6, 7].iter().try_for_each(|&index| per_column(operands[index], columns, "a bias or weight scale"))?;
+            [4, 5].iter().try_for_each(|&index| per_row(operands[index], x, "an activation scale"))?;
+            operands[3].map_or(Ok(()), |residual| agree_all(residual.shape, &shape, "the residual"))?;
+            shape
+        }
+        Op::Norm(_) => norm(operands[..3].iter().flatten().map(|term| Ok(term.shape.into())), operands[3], operands[4])?,
+        Op::Embed(_) => {
+            norm(operands[..12].chunks(4).filter(|term| term[0].is_some()).map(lookup), operands[12], operands[13])?
+        }
+        Op::Attention(how) => attention(how, [x, at(1)?.shape, at(2)?.shape], operands[3])?,
+    };
+    let mut results: Shapes = smallvec![shape.clone()];
+    if matches!(op, Op::Norm(_) | Op::Embed(_)) {
+        results.push(shape.clone());
+    }
+    if let Some(ending) = op.ending() {
+        let plain = ending.op();
+        let extra = &operands[operands.len() + 1 - plain.arity().unwrap_or(1)..];
+        let is_one_number = |operand: &Known| operand.shape.iter().all(|size| size.is(1));
+        ensure!(ending == Ending::PerToken || extra.iter().flatten().all(is_one_number), "an ending has one scale");
+        let value = Some(Known { shape: &shape, elements: None });
+        let operands: SmallVec<[_; 3]> = std::iter::once(value).chain(extra.iter().copied()).collect();
+        results.extend(shapes(&plain, &operands)?.into_iter().flatten());
+    }
+    Ok(Some(results))
+}

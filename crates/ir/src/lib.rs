@@ -1,0 +1,27 @@
+//! The graph that every stage of qfuse reads and writes: its operators, types and symbolic sizes, and its files.
+
+mod atomic;
+mod build;
+mod dim;
+mod expand;
+mod fold;
+pub mod fused;
+mod graph;
+pub mod infer;
+mod model;
+pub mod npz;
+mod op;
+pub mod qf;
+mod tensor;
+pub mod text;
+mod types;
+
+pub use atomic::{refuse_overwriting, write_atomically};
+pub use build::{Builder, Engine, Prepared};
+pub use dim::Dim;
+pub use graph::{Graph, Node, NodeId, Operands, Origin, Value, Values};
+pub use model::{Miss, Model};
+pub use op::{Branches, Op, Port, Sizes};
+pub use qfuse_scalar::*;
+pub use tensor::{Feed, Tensor, TensorView};
+pub use types::{Shape, Type, show_shape};

@@ -1,0 +1,187 @@
+use crate::fused::{Attention, Ending, Linear, Norm};
+use crate::{Binary, DType, Dim, Graph, NormKind, Real, Reduction, Step, Tensor, Type, Unary};
+use serde::{Deserialize, Serialize};
+use std::hash::{Hash, Hasher};
+use std::{ops::Range, sync::Arc};
+
+/// An operator with its attributes. Operands are listed in brackets, optional ones with `?`.
+/// Element-wise operands broadcast as in NumPy. The serialized form is part of the `.qf` format.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, strum::IntoStaticStr)]
+#[serde(rename_all = "kebab-case")]
+#[strum(serialize_all = "kebab-case")]
+pub enum Op {
+    Input(Port),
+    #[serde(skip)]
+    Constant(Tensor),
+    /// Integers computed from the sizes of the graph's inputs.
+    Sizes(Sizes),
+    /// \[x]
+    Shape,
+    /// \[start, limit, delta], on integers.
+    Range,
+    /// \[x]
+    Cast(DType),
+    /// \[condition, then, otherwise]
+    Where,
+    /// \[x, shape]. One size may be -1; a 0 means zero.
+    Reshape,
+    /// \[x, shape]
+    Expand,
+    /// \[x]
+    Transpose(Vec<usize>),
+    /// \[x, start, end], with ONNX's clamping.
+    Slice { axis: usize, step: i64 },
+    /// \[x, ...]
+    Concat(usize),
+    /// \[table, indices]
+    Gather(usize),
+    /// \[x]. The reduced axes stay, with size 1.
+    Reduce { reduction: Reduction, axes: Range<usize> },
+    /// \[x], along the last axis.
+    Softmax,
+    /// \[x, weight?, shift?], along the last axis.
+    Normalize { kind: NormKind, epsilon: Real },
+    /// \[a, b], both of rank 2 or more.
+    Matmul,
+    /// \[a, b, a's zero point?, b's zero point?]. The zero points are constant along the summed axis.
+    MatmulInteger,
+    /// \[x, scale, zero point?]
+    Quantize(DType),
+    /// \[codes, scale, zero point?]
+    Dequantize,
+    /// \[x] to unsigned codes, one scale and one zero point.
+    DynamicQuantize,
+    /// \[x, smoothing?]: `x * smoothing` to unsigned codes, with a scale and a zero point for each token.
+    QuantizeTokens,
+    /// \[condition, captures...]
+    #[serde(skip)]
+    If(Branches),
+
+    /// \[x, operands...], all read as f32.
+    Chain(Vec<Step>),
+    /// \[table, indices, scale?, zero point?]: rows of a table as f32. A scale is one number, or one a row.
+    Lookup,
+    Linear(Linear),
+    /// \[term, term?, term?, weight?, shift?] to the normalised sum and the sum.
+    Norm(Norm),
+    /// A `Norm` whose terms are each the four operands of a `Lookup`. One without indices is a plain term.
+    Embed(Norm),
+    Attention(Attention),
+
+    #[serde(untagged)]
+    Unary(Unary),
+    #[serde(untagged)]
+    Binary(Binary),
+}
+
+/// A named input or output.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Port {
+    pub name: String,
+    #[serde(rename = "type")]
+    pub ty: Type,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Sizes {
+    pub dtype: DType,
+    pub scalar: bool,
+    pub elements: Vec<Dim>,
+}
+
+/// The graphs for a true and for a false condition. The inputs of each are the node's captures.
+#[derive(Clone, Debug)]
+pub struct Branches(pub Arc<[Graph; 2]>);
+
+impl PartialEq for Branches {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}
+
+impl Eq for Branches {}
+
+impl Hash for Branches {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        Arc::as_ptr(&self.0).hash(state);
+    }
+}
+
+impl Op {
+    /// The most operands that a chain has.
+    pub const CHAIN_OPERANDS: usize = 6;
+
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::Unary(op) => op.into(),
+            Self::Binary(op) => op.into(),
+            _ => self.into(),
+        }
+    }
+
+    /// The operator of this name, if it has no attributes.
+    pub fn without_attributes(name: &str) -> Option<Self> {
+        serde_json::from_value(name.into()).ok()
+    }
+
+    /// The number of operands, absent ones included, unless it varies.
+    pub fn arity(&self) -> Option<usize> {
+        let ending = self.ending().and_then(|ending| ending.op().arity()).map_or(0, |arity| arity - 1);
+        let own = match self {
+            Self::Concat(_) | Self::If(_) => return None,
+            Self::Input(_) | Self::Constant(_) | Self::Sizes(_) => 0,
+            Self::Shape | Self::Cast(_) | Self::Transpose(_) | Self::Reduce { .. } => 1,
+            Self::Softmax | Self::DynamicQuantize | Self::Unary(_) => 1,
+            Self::Reshape | Self::Expand | Self::Gather(_) | Self::Matmul | Self::QuantizeTokens | Self::Binary(_) => 2,
+            Self::Range | Self::Where | Self::Slice { .. } | Self::Normalize { .. } => 3,
+            Self::Quantize(_) | Self::Dequantize => 3,
+            Self::MatmulInteger | Self::Lookup | Self::Attention(_) => 4,
+            Self::Norm(_) => 5,
+            Self::Chain(_) => Self::CHAIN_OPERANDS,
+            Self::Linear(_) => 8,
+            Self::Embed(_) => 14,
+        };
+        Some(own + ending)
+    }
+
+    /// The operands whose elements, not only their shapes, decide the shape of the result.
+    pub fn size_operands(&self) -> Range<usize> {
+        match self {
+            Self::Reshape | Self::Expand => 1..2,
+            Self::Slice { .. } => 1..3,
+            Self::Range => 0..3,
+            _ => 0..0,
+        }
+    }
+
+    /// Whether it does work on tensors. Sources, size arithmetic and free views do not.
+    pub fn is_kernel(&self) -> bool {
+        !matches!(self, Self::Input(_) | Self::Constant(_) | Self::Sizes(_) | Self::Shape | Self::Reshape)
+    }
+
+    pub fn ending(&self) -> Option<Ending> {
+        match self {
+            Self::Linear(Linear { ending, .. }) | Self::Attention(Attention { ending, .. }) => *ending,
+            Self::Norm(norm) | Self::Embed(norm) => norm.ending,
+            _ => None,
+        }
+    }
+
+    /// This operator with another ending, if it can have one.
+    pub fn with_ending(&self, new: Option<Ending>) -> Option<Self> {
+        let mut op = self.clone();
+        match &mut op {
+            Self::Linear(Linear { ending, .. }) | Self::Attention(Attention { ending, .. }) => *ending = new,
+            Self::Norm(norm) | Self::Embed(norm) => norm.ending = new,
+            _ => return None,
+        }
+        Some(op)
+    }
+
+    /// For an operator with an ending: the operator without it, and how many operands are that one's.
+    pub fn before_ending(&self) -> Option<(Self, usize, Ending)> {
+        let (ending, body) = (self.ending()?, self.with_ending(None)?);
+        let arity = body.arity()?;
+        Some((body, arity, ending))
+    }
+}

@@ -1,0 +1,189 @@
+//! `.qf` files, alone or at the end of an executable.
+//!
+//! A `.qf` is a safetensors file. Its tensors are the constants, row-major, and its one metadata entry, `qfuse`, is
+//! JSON with the format version and the nodes in order. Types are not stored: loading infers, and so verifies, them.
+//! An executable is the runner, padding, a `.qf`, the `.qf`'s offset as 8 little-endian bytes, and [`TRAILER`].
+
+use crate::{Branches, DType, Graph, Miss, Model, NodeId, Op, Operands, Origin, Tensor, Value, write_atomically};
+use anyhow::{Context, Result, bail, ensure};
+use itertools::Itertools;
+use memmap2::Mmap;
+use safetensors::tensor::{Metadata, TensorInfo};
+use safetensors::{Dtype, SafeTensors};
+use serde::{Deserialize, Serialize};
+use std::io::{BufWriter, Read, Write};
+use std::{fs::File, path::Path, sync::Arc};
+
+pub const FORMAT_VERSION: u32 = 1;
+const KEY: &str = "qfuse";
+/// What follows the header's length in every `.qf`.
+const SIGNATURE: &[u8] = br#"{"__metadata__":{"qfuse":"#;
+const TRAILER: &[u8] = b"qfuse-executable";
+const ALIGNMENT: usize = 64;
+
+#[derive(Serialize, Deserialize)]
+struct Header<M> {
+    version: u32,
+    model: M,
+}
+
+#[derive(Serialize, Deserialize)]
+struct StoredModel {
+    source_hash: String,
+    graph: StoredGraph,
+    misses: Vec<Miss>,
+}
+
+/// A node's position and the index of a result.
+type StoredValue = (u32, usize);
+
+#[derive(Serialize, Deserialize)]
+struct StoredGraph {
+    nodes: Vec<(StoredOp, Vec<Option<StoredValue>>, Origin)>,
+    outputs: Vec<(String, StoredValue)>,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+enum StoredOp {
+    /// The name of a tensor in the file.
+    Constant(String),
+    If(Box<[StoredGraph; 2]>),
+    Op(Op),
+}
+
+fn stored_dtype(dtype: DType) -> Dtype {
+    match dtype {
+        DType::Bool => Dtype::BOOL,
+        DType::U8 => Dtype::U8,
+        DType::I8 => Dtype::I8,
+        DType::U16 => Dtype::U16,
+        DType::I16 => Dtype::I16,
+        DType::U32 => Dtype::U32,
+        DType::I32 => Dtype::I32,
+        DType::I64 => Dtype::I64,
+        DType::F16 => Dtype::F16,
+        DType::BF16 => Dtype::BF16,
+        DType::F32 => Dtype::F32,
+        DType::F64 => Dtype::F64,
+    }
+}
+
+fn store(graph: &Graph, tensors: &mut Vec<(String, Tensor)>) -> StoredGraph {
+    let place = |value: Value| (value.node.index() as u32, value.result);
+    let nodes = graph.nodes().map(|node| {
+        let op = match &graph[node].op {
+            Op::Constant(tensor) => {
+                let name = tensors.len().to_string();
+                tensors.push((name.clone(), tensor.clone()));
+                StoredOp::Constant(name)
+            }
+            Op::If(branches) => StoredOp::If(Box::new(branches.0.each_ref().map(|graph| store(graph, tensors)))),
+            op => StoredOp::Op(op.clone()),
+        };
+        (op, graph.operands(node).into_iter().map(|operand| operand.map(place)).collect(), graph[node].origin.clone())
+    });
+    let nodes = nodes.collect();
+    StoredGraph { nodes, outputs: graph.outputs.iter().map(|(name, value)| (name.clone(), place(*value))).collect() }
+}
+
+fn restore(stored: StoredGraph, tensor: &impl Fn(&str) -> Result<Tensor>) -> Result<Graph> {
+    let value = |(node, result): StoredValue| Value { node: NodeId::from(node), result };
+    let mut graph = Graph::default();
+    for (op, operands, origin) in stored.nodes {
+        let op = match op {
+            StoredOp::Constant(name) => Op::Constant(tensor(&name).with_context(|| format!("tensor '{name}'"))?),
+            StoredOp::If(branches) => {
+                let [then, otherwise] = branches.map(|graph| restore(graph, tensor));
+                Op::If(Branches(Arc::new([then?, otherwise?])))
+            }
+            StoredOp::Op(op) => op,
+        };
+        graph.add(op, &operands.into_iter().map(|operand| operand.map(value)).collect::<Operands>(), origin)?;
+    }
+    for (name, output) in stored.outputs {
+        let output = value(output);
+        let exists = output.node.index() < graph.nodes().len() && output.result < graph[output.node].types.len();
+        ensure!(exists, "output '{name}' does not exist");
+        graph.outputs.push((name, output));
+    }
+    Ok(graph)
+}
+
+/// Streams the file, so that the weights are never held twice.
+fn write(model: &Model, out: &mut impl Write) -> Result<()> {
+    let mut tensors = vec![];
+    let graph = store(&model.graph, &mut tensors);
+    let model = StoredModel { source_hash: model.source_hash.clone(), graph, misses: model.misses.clone() };
+    let json = serde_json::to_string(&Header { version: FORMAT_VERSION, model })?;
+    // The format allows no gaps, so this order is what aligns tensors: to a cache line where their sizes allow.
+    tensors.sort_by_key(|(_, tensor)| std::cmp::Reverse((tensor.bytes().len() | ALIGNMENT).trailing_zeros()));
+    let mut end = 0;
+    let infos = tensors.iter().map(|(name, tensor)| {
+        let start = end;
+        end += tensor.bytes().len();
+        let (dtype, shape) = (stored_dtype(tensor.dtype()), tensor.shape().to_vec());
+        (name.clone(), TensorInfo { dtype, shape, data_offsets: (start, end) })
+    });
+    let mut header = serde_json::to_vec(&Metadata::new(Some([(KEY.into(), json)].into()), infos.collect())?)?;
+    header.resize((header.len() + 8).next_multiple_of(ALIGNMENT) - 8, b' ');
+    out.write_all(&(header.len() as u64).to_le_bytes())?;
+    out.write_all(&header)?;
+    Ok(tensors.iter().try_for_each(|(_, tensor)| out.write_all(tensor.bytes()))?)
+}
+
+pub fn save(model: &Model, path: &Path) -> Result<()> {
+    write_atomically(path, false, |file| {
+        let mut out = BufWriter::new(file);
+        write(model, &mut out)?;
+        Ok(out.flush()?)
+    })
+}
+
+/// Writes one file that is the program at `runner` followed by the model.
+pub fn save_executable(model: &Model, runner: &Path, path: &Path) -> Result<()> {
+    let mut program = std::fs::read(runner).with_context(|| format!("cannot read the runner {}", runner.display()))?;
+    program.resize(program.len().next_multiple_of(ALIGNMENT), 0);
+    write_atomically(path, true, |file| {
+        let mut out = BufWriter::new(file);
+        out.write_all(&program)?;
+        write(model, &mut out)?;
+        out.write_all(&[&(program.len() as u64).to_le_bytes(), TRAILER].concat())?;
+        Ok(out.flush()?)
+    })
+}
+
+/// Whether the file starts as a `.qf` does.
+pub fn is_qf(path: &Path) -> bool {
+    let mut start = [0; 8 + SIGNATURE.len()];
+    File::open(path).and_then(|mut file| file.read_exact(&mut start)).is_ok() && start.ends_with(SIGNATURE)
+}
+
+fn read(map: &Arc<Mmap>) -> Result<Model> {
+    let (start, end) = match map.strip_suffix(TRAILER).and_then(<[u8]>::split_last_chunk) {
+        Some((before, offset)) => (usize::try_from(u64::from_le_bytes(*offset))?, before.len()),
+        None => (0, map.len()),
+    };
+    let bytes = map.get(start..end).filter(|bytes| bytes.get(8..).is_some_and(|rest| rest.starts_with(SIGNATURE)));
+    let (length, metadata) =
+        SafeTensors::read_metadata(bytes.context("it is not a .qf file")?).context("it is truncated or damaged")?;
+    let json = metadata.metadata().as_ref().and_then(|entries| entries.get(KEY)).context("it holds no graph")?;
+    let Header { version, model: serde::de::IgnoredAny } = serde_json::from_str(json)?;
+    if version != FORMAT_VERSION {
+        bail!("it has format version {version}, and this qfuse reads version {FORMAT_VERSION}");
+    }
+    let stored: StoredModel = serde_json::from_str::<Header<_>>(json)?.model;
+    let data = start + 8 + length;
+    let tensor = |name: &str| {
+        let TensorInfo { dtype, shape, data_offsets: (from, to) } = metadata.info(name).context("it is missing")?;
+        let known = DType::ALL.iter().filter(|&&known| stored_dtype(known) == *dtype).exactly_one();
+        Tensor::mapped(*known.ok().context("its type is unknown")?, shape, map, data + from..data + to)
+    };
+    Ok(Model { graph: restore(stored.graph, &tensor)?, misses: stored.misses, source_hash: stored.source_hash })
+}
+
+/// Opens a `.qf` or an executable. The constants stay in the mapped file.
+pub fn load(path: &Path) -> Result<Model> {
+    let open = || read(&Tensor::map_file(&File::open(path)?)?);
+    open().with_context(|| format!("cannot load {}", path.display()))
+}

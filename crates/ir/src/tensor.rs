@@ -1,0 +1,177 @@
+use crate::{DType, Element, show_shape, with_element};
+use anyhow::{Context, Result, ensure};
+use bytemuck::{Pod, cast_slice};
+use memmap2::Mmap;
+use std::hash::{Hash, Hasher};
+use std::{fmt, fs::File, ops::Range, sync::Arc};
+
+/// Up to this many bytes, tensors are equal when their contents are. Larger ones are handles, equal only to their clones.
+const COMPARED_BYTES: usize = 256;
+
+/// Named arrays: the inputs or outputs of one call.
+pub type Feed = Vec<(String, Tensor)>;
+
+/// An immutable row-major array, cheap to clone.
+#[derive(Clone)]
+pub struct Tensor {
+    dtype: DType,
+    shape: Vec<usize>,
+    storage: Storage,
+}
+
+/// A borrowed row-major array. The bytes must be aligned for the type.
+#[derive(Clone, Copy)]
+pub struct TensorView<'a> {
+    pub dtype: DType,
+    pub shape: &'a [usize],
+    pub bytes: &'a [u8],
+}
+
+#[derive(Clone)]
+enum Storage {
+    Owned(Arc<dyn Bytes>),
+    Mapped(Arc<Mmap>, Range<usize>),
+}
+
+trait Bytes: Send + Sync {
+    fn bytes(&self) -> &[u8];
+}
+
+impl<T: Pod + Send + Sync> Bytes for Vec<T> {
+    fn bytes(&self) -> &[u8] {
+        cast_slice(self)
+    }
+}
+
+impl Tensor {
+    /// # Panics
+    /// If `values` does not fill `shape`.
+    pub fn new<T: Element>(shape: &[usize], values: Vec<T>) -> Self {
+        assert_eq!(shape.iter().product::<usize>(), values.len(), "the values must fill the shape");
+        Self { dtype: T::DTYPE, shape: shape.to_vec(), storage: Storage::Owned(Arc::new(values)) }
+    }
+
+    pub fn scalar<T: Element>(value: T) -> Self {
+        Self::new(&[], vec![value])
+    }
+
+    pub fn vector<T: Element>(values: Vec<T>) -> Self {
+        Self::new(&[values.len()], values)
+    }
+
+    /// Takes little-endian bytes.
+    pub fn from_bytes(dtype: DType, shape: &[usize], bytes: Vec<u8>) -> Result<Self> {
+        Self::checked(dtype, shape, Storage::Owned(Arc::new(bytes)))
+    }
+
+    /// Maps a whole file for [`Self::mapped`]. Like any program that maps files, we count on it not changing meanwhile.
+    pub fn map_file(file: &File) -> Result<Arc<Mmap>> {
+        // SAFETY: the map is only read, and qfuse itself replaces files by renaming.
+        Ok(Arc::new(unsafe { Mmap::map(file) }?))
+    }
+
+    pub fn mapped(dtype: DType, shape: &[usize], map: &Arc<Mmap>, range: Range<usize>) -> Result<Self> {
+        let (Range { start, end }, length) = (range.clone(), map.len());
+        ensure!(start <= end && end <= length, "its data lies at bytes {start} to {end}, but the file has {length}");
+        Self::checked(dtype, shape, Storage::Mapped(map.clone(), range))
+    }
+
+    fn checked(dtype: DType, shape: &[usize], storage: Storage) -> Result<Self> {
+        let tensor = Self { dtype, shape: shape.to_vec(), storage };
+        tensor.view().check_size()?;
+        let aligned = tensor.bytes().as_ptr().addr().is_multiple_of(dtype.size());
+        Ok(if aligned { tensor } else { tensor.view().to_tensor() })
+    }
+
+    pub fn dtype(&self) -> DType {
+        self.dtype
+    }
+
+    pub fn shape(&self) -> &[usize] {
+        &self.shape
+    }
+
+    pub fn count(&self) -> usize {
+        self.bytes().len() / self.dtype.size()
+    }
+
+    #[inline]
+    pub fn bytes(&self) -> &[u8] {
+        match &self.storage {
+            Storage::Owned(values) => values.bytes(),
+            Storage::Mapped(map, range) => &map[range.clone()],
+        }
+    }
+
+    #[inline]
+    pub fn view(&self) -> TensorView<'_> {
+        TensorView { dtype: self.dtype, shape: &self.shape, bytes: self.bytes() }
+    }
+
+    /// The elements, if they are of type `T`.
+    pub fn values<T: Element>(&self) -> Option<&[T]> {
+        (self.dtype == T::DTYPE).then(|| cast_slice(self.bytes()))
+    }
+
+    /// The elements of any type, converted.
+    pub fn to_f64(&self) -> Vec<f64> {
+        with_element!(self.dtype, |T| cast_slice::<u8, T>(self.bytes()).iter().map(|value| value.to_f64()).collect())
+    }
+
+    pub fn to_i64(&self) -> Vec<i64> {
+        with_element!(self.dtype, |T| cast_slice::<u8, T>(self.bytes()).iter().map(|value| value.to_i64()).collect())
+    }
+
+    pub fn reshaped(&self, shape: &[usize]) -> Result<Self> {
+        Self::checked(self.dtype, shape, self.storage.clone())
+    }
+
+    /// Gives a mapped tensor's pages back to the system. They are read again if they are needed.
+    pub fn release_pages(&self) {
+        #[cfg(unix)]
+        if let Storage::Mapped(map, range) = &self.storage {
+            // SAFETY: the map is read-only and backed by a file, so dropped pages come back unchanged.
+            let _ = unsafe { map.unchecked_advise_range(memmap2::UncheckedAdvice::DontNeed, range.start, range.len()) };
+        }
+    }
+}
+
+impl TensorView<'_> {
+    pub fn check_size(&self) -> Result<()> {
+        let size = self.shape.iter().try_fold(self.dtype.size(), |size, &dim| size.checked_mul(dim));
+        let describe = || format!("{}{}", self.dtype, show_shape(self.shape));
+        let size = size.with_context(|| format!("{} is too large", describe()))?;
+        ensure!(size == self.bytes.len(), "{} takes {size} bytes, but it has {}", describe(), self.bytes.len());
+        Ok(())
+    }
+
+    pub fn to_tensor(&self) -> Tensor {
+        with_element!(self.dtype, |T| Tensor::new::<T>(
+            self.shape,
+            bytemuck::try_cast_slice(self.bytes).map_or_else(|_| bytemuck::pod_collect_to_vec(self.bytes), <[T]>::to_vec)
+        ))
+    }
+}
+
+impl PartialEq for Tensor {
+    fn eq(&self, other: &Self) -> bool {
+        let (a, b) = (self.bytes(), other.bytes());
+        (self.dtype, &self.shape) == (other.dtype, &other.shape)
+            && if a.len() <= COMPARED_BYTES { a == b } else { std::ptr::eq(a, b) }
+    }
+}
+
+impl Eq for Tensor {}
+
+impl Hash for Tensor {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        let bytes = self.bytes();
+        if bytes.len() <= COMPARED_BYTES { bytes.hash(state) } else { bytes.as_ptr().hash(state) }
+    }
+}
+
+impl fmt::Debug for Tensor {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}{}", self.dtype, show_shape(&self.shape))
+    }
+}

@@ -1,0 +1,35 @@
+from collections.abc import Mapping, Sequence
+from os import PathLike
+from typing import Any, Literal, TypedDict
+
+from numpy.typing import ArrayLike, NDArray
+from typing_extensions import Unpack
+
+__version__: str
+
+class _Options(TypedDict, total=False):
+    quantize: Literal["int8"] | None
+    calibration: str | PathLike[str] | None
+    attention: Literal["float", "int8"] | None
+    no_fuse: bool
+    disable_rule: str | Sequence[str] | None
+    threads: int | None
+    isa: str | None
+
+class Error(RuntimeError): ...
+
+class NodeArg:
+    @property
+    def name(self) -> str: ...
+    @property
+    def shape(self) -> list[int | str | None] | None: ...
+    @property
+    def type(self) -> str: ...
+
+class InferenceSession:
+    def __init__(self, path: str | PathLike[str], **options: Unpack[_Options]) -> None: ...
+    def get_inputs(self) -> list[NodeArg]: ...
+    def get_outputs(self) -> list[NodeArg]: ...
+    def run(self, output_names: Sequence[str] | None, input_feed: Mapping[str, ArrayLike]) -> list[NDArray[Any]]: ...
+
+def compile(source: str | PathLike[str], target: str | PathLike[str], **options: Unpack[_Options]) -> None: ...

@@ -1,0 +1,75 @@
+//! NumPy arrays in, without a copy where their layout allows, and out.
+
+use numpy::{PyArray1, PyArrayDescrMethods, PyArrayMethods, PyUntypedArray, PyUntypedArrayMethods};
+use pyo3::exceptions::PyTypeError;
+use pyo3::prelude::*;
+use qfuse::{DType, Element, Flag, TensorView, bf16, f16};
+
+/// A row-major, aligned array in the machine's byte order.
+pub(crate) struct Input<'py> {
+    array: Bound<'py, PyUntypedArray>,
+    dtype: DType,
+    shape: Vec<usize>,
+}
+
+fn numpy_name(dtype: DType) -> &'static str {
+    match dtype {
+        DType::F32 => "float32",
+        DType::F64 => "float64",
+        other => other.onnx_name(),
+    }
+}
+
+impl<'py> Input<'py> {
+    /// Lists take the type that the model declares. Arrays keep theirs.
+    pub fn new(value: &Bound<'py, PyAny>, declared: Option<DType>) -> PyResult<Self> {
+        let numpy = || value.py().import("numpy");
+        let mut array = match value.cast::<PyUntypedArray>() {
+            Ok(array) => array.clone(),
+            Err(_) => numpy()?.call_method1("asarray", (value, declared.map(numpy_name)))?.cast_into()?,
+        };
+        if !array.is_c_contiguous() || !array.is_aligned() || array.dtype().is_native_byteorder() == Some(false) {
+            let native = array.dtype().call_method1("newbyteorder", ("=",))?;
+            array = numpy()?.call_method1("require", (array, native, "CA"))?.cast_into()?;
+        }
+        let (kind, size) = (array.dtype().kind(), array.dtype().itemsize());
+        let kind_of = |dtype: DType| numpy_name(dtype).as_bytes()[0];
+        let dtype = DType::ALL.iter().find(|&&dtype| dtype != DType::BF16 && (kind_of(dtype), dtype.size()) == (kind, size));
+        let dtype = *dtype.ok_or_else(|| PyTypeError::new_err(format!("arrays of {} are not supported", array.dtype())))?;
+        Ok(Self { shape: array.shape().to_vec(), array, dtype })
+    }
+
+    pub fn view(&self) -> TensorView<'_> {
+        let length = self.shape.iter().product::<usize>() * self.dtype.size();
+        // SAFETY: the array is contiguous and has this many bytes, and our reference keeps NumPy from freeing them.
+        let bytes = unsafe { std::slice::from_raw_parts((*self.array.as_array_ptr()).fields.data.cast(), length) };
+        TensorView { dtype: self.dtype, shape: &self.shape, bytes }
+    }
+}
+
+/// A result that has been copied out of the workspace, and becomes an array once the interpreter is attached again.
+type Output = Box<dyn FnOnce(Python) -> PyResult<Py<PyAny>> + Send>;
+
+fn converted<E: Element, T: numpy::Element + 'static>(view: TensorView, convert: impl Fn(E) -> T) -> Output {
+    let values: Vec<T> = bytemuck::cast_slice::<u8, E>(view.bytes).iter().copied().map(convert).collect();
+    let shape = view.shape.to_vec();
+    Box::new(move |py| Ok(PyArray1::from_vec(py, values).reshape(shape)?.into_any().unbind()))
+}
+
+/// NumPy has no bfloat16, so such results come as float32.
+pub(crate) fn output(view: TensorView) -> Output {
+    match view.dtype {
+        DType::Bool => converted(view, |value: Flag| value.0 != 0),
+        DType::U8 => converted(view, |value: u8| value),
+        DType::I8 => converted(view, |value: i8| value),
+        DType::U16 => converted(view, |value: u16| value),
+        DType::I16 => converted(view, |value: i16| value),
+        DType::U32 => converted(view, |value: u32| value),
+        DType::I32 => converted(view, |value: i32| value),
+        DType::I64 => converted(view, |value: i64| value),
+        DType::F16 => converted(view, |value: f16| value),
+        DType::BF16 => converted(view, bf16::to_f32),
+        DType::F32 => converted(view, |value: f32| value),
+        DType::F64 => converted(view, |value: f64| value),
+    }
+}

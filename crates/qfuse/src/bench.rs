@@ -1,0 +1,161 @@
+//! Times a model unfused and fused, side by side, on the same GEMM and threads.
+
+use crate::compile::{compile_graph, is_compiled, load};
+use crate::report::Kernel;
+use crate::{Options, Session, examples, table::table};
+use anyhow::{Context, Result};
+use itertools::Itertools;
+use qfuse_ir::{Feed, Graph, npz};
+use serde::Serialize;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+use std::fmt;
+
+/// The variants take turns, so that a change in the machine's speed hits all of them.
+const ROUNDS: usize = 5;
+const TURN: Duration = Duration::from_millis(120);
+
+pub enum Inputs {
+    /// An `.npz` file, or a folder of them that is timed as one pass.
+    Path(PathBuf),
+    /// Made up, with these sizes for named axes.
+    Generated(Vec<(String, usize)>),
+}
+
+#[derive(Debug, Serialize)]
+pub struct Bench {
+    pub isa: String,
+    pub threads: usize,
+    /// Those of the first batch.
+    pub inputs: Vec<String>,
+    pub batches: usize,
+    pub variants: Vec<Variant>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Variant {
+    pub name: String,
+    pub runs: usize,
+    pub median_ms: f64,
+    /// From the first to the third quartile.
+    pub spread_ms: f64,
+    /// Over the first variant.
+    pub speed_up: f64,
+    /// The lowest signal-to-noise ratio of any output against the first variant's. `None` where they are equal.
+    pub snr_db: Option<f64>,
+    pub kernels: Vec<Timed>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Timed {
+    #[serde(flatten)]
+    pub kernel: Kernel,
+    pub median_ms: f64,
+}
+
+fn variants(path: &Path, options: &Options) -> Result<Vec<(String, Graph)>> {
+    let label = |no_fuse: bool| if no_fuse { "unfused" } else { "fused" };
+    if is_compiled(path) {
+        return Ok(vec![(label(options.no_fuse).into(), load(path, options)?.graph)]);
+    }
+    let imported = qfuse_import::load(path, &options.cpu)?.graph;
+    let exact = Options { quantize: None, calibration: None, attention: None, ..options.clone() };
+    let reduced = options.quantize.map_or_else(|| format!("{} attention", options.attention()), |scheme| scheme.to_string());
+    let precisions = [("f32".into(), &exact)].into_iter().chain(options.approximates().then_some((reduced, options)));
+    let forms = [true, false].into_iter().filter(|&no_fuse| no_fuse || !options.no_fuse);
+    let variant = |((precision, options), no_fuse): ((String, &Options), bool)| {
+        Ok((format!("{} {precision}", label(no_fuse)), compile_graph(&imported, &Options { no_fuse, ..options.clone() })?.0))
+    };
+    precisions.cartesian_product(forms).map(variant).collect::<Result<_>>().with_context(|| format!("cannot compile {}", path.display()))
+}
+
+fn feeds(inputs: &Inputs, graph: &Graph) -> Result<Vec<Feed>> {
+    match inputs {
+        Inputs::Path(folder) if folder.is_dir() => npz::files_in(folder)?.iter().map(|file| npz::read(file)).collect(),
+        Inputs::Path(file) => Ok(vec![npz::read(file)?]),
+        Inputs::Generated(dims) => Ok(vec![examples::generate(graph, dims)?]),
+    }
+}
+
+/// The three quartiles, in milliseconds.
+fn quartiles(times: impl Iterator<Item = Duration>) -> [f64; 3] {
+    let sorted = times.sorted().collect_vec();
+    [1, 2, 3].map(|quarter| 1e3 * sorted[quarter * sorted.len() / 4].as_secs_f64())
+}
+
+/// The signal-to-noise ratio in decibels. Values that are equal, or both NaN, add no noise.
+pub fn snr_db(got: &[f64], wanted: &[f64]) -> f64 {
+    let differing = got.iter().zip(wanted).filter(|(got, wanted)| got != wanted && !(got.is_nan() && wanted.is_nan()));
+    let noise: f64 = differing.map(|(got, wanted)| (got - wanted).powi(2)).sum();
+    let signal: f64 = wanted.iter().filter(|value| value.is_finite()).map(|value| value * value).sum();
+    if noise == 0.0 { f64::INFINITY } else { 10.0 * (signal / noise).log10() }
+}
+
+/// The time of every node, for each of some passes over the feeds.
+fn profile(session: &Session, feeds: &[Feed]) -> Result<Vec<Vec<Duration>>> {
+    let (start, mut passes) = (Instant::now(), vec![]);
+    while passes.len() < 3 || start.elapsed() < TURN {
+        let runs: Vec<Vec<Duration>> = feeds.iter().map(|feed| session.profile(feed)).try_collect()?;
+        passes.push((0..runs[0].len()).map(|node| runs.iter().map(|run| run[node]).sum()).collect());
+    }
+    Ok(passes)
+}
+
+pub fn bench(path: impl AsRef<Path>, inputs: &Inputs, options: &Options) -> Result<Bench> {
+    let graphs = variants(path.as_ref(), options)?;
+    let feeds = feeds(inputs, &graphs[0].1)?;
+    let sessions: Vec<Session> = graphs.iter().map(|(_, graph)| Session::new(graph, options.cpu)).try_collect()?;
+    let pass = |session: &Session| feeds.iter().map(|feed| session.run(feed)).flatten_ok().collect::<Result<Feed>>();
+    let mut times = vec![vec![]; sessions.len()];
+    for (_, variant) in (0..ROUNDS).cartesian_product(0..sessions.len()) {
+        pass(&sessions[variant])?;
+        let turn = Instant::now();
+        while turn.elapsed() < TURN {
+            let start = Instant::now();
+            pass(&sessions[variant])?;
+            times[variant].push(start.elapsed());
+        }
+    }
+
+    let (reference, [_, baseline, _]) = (pass(&sessions[0])?, quartiles(times[0].iter().copied()));
+    let mut variants = vec![];
+    for (((name, graph), session), times) in graphs.into_iter().zip(&sessions).zip(times) {
+        let ([low, median_ms, high], passes) = (quartiles(times.iter().copied()), profile(session, &feeds)?);
+        let timed = |node| Timed { kernel: Kernel::new(&graph, node), median_ms: quartiles(passes.iter().map(|pass| pass[node.index()]))[1] };
+        let ratios = pass(session)?.into_iter().zip(&reference).map(|((_, got), (_, wanted))| snr_db(&got.to_f64(), &wanted.to_f64()));
+        variants.push(Variant {
+            name,
+            runs: times.len(),
+            median_ms,
+            spread_ms: high - low,
+            speed_up: baseline / median_ms,
+            snr_db: ratios.map(|db| if db.is_nan() { f64::NEG_INFINITY } else { db }).reduce(f64::min).filter(|&db| db < f64::INFINITY),
+            kernels: graph.nodes().filter(|&node| graph[node].op.is_kernel()).map(timed).collect(),
+        });
+    }
+    let inputs = feeds[0].iter().map(|(name, tensor)| format!("{} {tensor:?}", name.escape_debug())).collect();
+    Ok(Bench { isa: options.cpu.isa.to_string(), threads: options.cpu.threads.get(), inputs, batches: feeds.len(), variants })
+}
+
+impl fmt::Display for Bench {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let more = if self.batches > 1 { format!(", and {} more batches", self.batches - 1) } else { String::new() };
+        writeln!(f, "{}, {} threads; {}{more}\n", self.isa, self.threads, self.inputs.join(", "))?;
+        let row = |variant: &Variant| {
+            let (median, spread) = (format!("{:.3}", variant.median_ms), format!("{:.3}", variant.spread_ms));
+            let snr = variant.snr_db.map_or("-".into(), |db| format!("{db:.1}"));
+            [variant.name.clone(), variant.kernels.len().to_string(), median, spread, format!("{:.2}x", variant.speed_up), snr]
+        };
+        let header = ["variant", "kernels", "median ms", "spread ms", "speed-up", "SNR dB"];
+        writeln!(f, "{}\n", table(header, &[1, 2, 3, 4, 5], self.variants.iter().map(row)))?;
+
+        let Some(last) = self.variants.last() else { return Ok(()) };
+        let total: f64 = last.kernels.iter().map(|timed| timed.median_ms).sum();
+        let kinds = last.kernels.iter().into_group_map_by(|Timed { kernel, .. }| [&kernel.op, &kernel.precision, &kernel.result]);
+        let sums = kinds.into_iter().map(|(kind, all)| (all.iter().map(|timed| timed.median_ms).sum::<f64>(), all.len(), kind));
+        let rows = sums.sorted_by(|a, b| b.0.total_cmp(&a.0)).map(|(ms, calls, [op, precision, result])| {
+            [op.clone(), precision.clone(), result.clone(), calls.to_string(), format!("{ms:.3}"), format!("{:.1}%", 100.0 * ms / total)]
+        });
+        f.write_str(&table([&format!("kernels of {}", last.name), "precision", "result", "calls", "ms", "share"], &[3, 4, 5], rows))
+    }
+}

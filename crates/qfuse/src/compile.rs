@@ -1,0 +1,72 @@
+//! The pipeline: import, recognise, quantize, fuse.
+
+use crate::{Attention, Options, Quantize, Session};
+use anyhow::{Context, Result, ensure};
+use qfuse_fuse::Fuser;
+use qfuse_ir::{Graph, Miss, Model, Products, npz, qf, refuse_overwriting};
+use qfuse_quantize::{Batch, Statistics};
+use std::path::Path;
+
+/// Compiles an ONNX file and writes a `.qf`.
+pub fn compile(source: impl AsRef<Path>, target: impl AsRef<Path>, options: &Options) -> Result<Model> {
+    refuse_overwriting(target.as_ref(), &[source.as_ref()])?;
+    let model = load(source, options)?;
+    qf::save(&model, target.as_ref())?;
+    Ok(model)
+}
+
+/// Makes an ONNX or `.qf` file ready to run.
+pub fn open(path: impl AsRef<Path>, options: &Options) -> Result<Session> {
+    Session::new(&load(path, options)?.graph, options.cpu)
+}
+
+pub(crate) fn is_compiled(path: &Path) -> bool {
+    qf::is_qf(path) || path.extension().is_some_and(|extension| extension == "qf")
+}
+
+/// Compiles an ONNX file in memory, or reads a `.qf`.
+pub fn load(path: impl AsRef<Path>, options: &Options) -> Result<Model> {
+    let path = path.as_ref();
+    if !is_compiled(path) {
+        let imported = qfuse_import::load(path, &options.cpu)?;
+        let (graph, misses) = compile_graph(&imported.graph, options).with_context(|| format!("cannot compile {}", path.display()))?;
+        return Ok(Model { graph, misses, source_hash: imported.source_hash });
+    }
+    let model = qf::load(path)?;
+    let Options { quantize, calibration, attention, disabled_rules, .. } = options;
+    ensure!(
+        quantize.is_none() && calibration.is_none() && attention.is_none() && disabled_rules.is_empty(),
+        "{} is compiled already; quantizing and disabling rules need the ONNX file",
+        path.display()
+    );
+    Ok(if options.no_fuse { Model { graph: model.graph.unfused(&options.cpu)?, misses: vec![], ..model } } else { model })
+}
+
+/// Compiles a graph of plain operators, and says what did not fuse.
+pub fn compile_graph(graph: &Graph, options: &Options) -> Result<(Graph, Vec<Miss>)> {
+    ensure!(options.calibration.is_none() || options.quantize.is_some(), "calibration has no effect without quantization");
+    let engine = &options.cpu;
+    let mut fuser = Fuser::new(engine, &options.disabled_rules)?;
+    if options.no_fuse && !options.approximates() {
+        return Ok((graph.finished(engine)?, vec![]));
+    }
+    let mut graph = fuser.recognise(graph)?;
+    if let Some(Quantize::Int8) = options.quantize {
+        // Weights that were stored as codes, and that no integer product took, are floats to the quantizer.
+        graph = graph.finished(engine)?;
+        let statistics = options.calibration.as_deref().map(|folder| calibrate(&graph, folder, options)).transpose()?;
+        graph = qfuse_quantize::layers(&graph, statistics.as_ref(), engine)?;
+    }
+    if options.attention() == Attention::Int8 {
+        graph = qfuse_quantize::attention(&graph, Products::Int8, engine)?;
+    }
+    if options.no_fuse {
+        return Ok((graph.unfused(engine)?.finished(engine)?, vec![]));
+    }
+    Ok((fuser.finish(&graph)?.finished(engine)?, fuser.into_misses()))
+}
+
+fn calibrate(graph: &Graph, folder: &Path, options: &Options) -> Result<Statistics> {
+    let batches = npz::files_in(folder)?.into_iter().map(|path| Ok(Batch { feed: npz::read(&path)?, name: path.display().to_string() }));
+    Statistics::collect(graph, batches, &options.cpu)
+}

@@ -1,0 +1,54 @@
+//! Makes plausible inputs for a model, for when the user has none at hand.
+
+use anyhow::{Context, Result, ensure};
+use itertools::Itertools;
+use qfuse_ir::{Dim, Element, Feed, Graph, Op, Tensor, Value, with_element};
+use std::collections::HashMap;
+
+/// The size of an open axis that the user did not set. A first axis is taken for the batch, and is 1.
+const OTHER_AXES: usize = 128;
+const MOST_ELEMENTS: usize = 1 << 30;
+
+/// The size of the smallest table that a value indexes, directly or after a reshape or cast.
+fn table_size(graph: &Graph, indices: Value) -> Option<usize> {
+    let size = |(reader, position): (_, usize)| {
+        let along = |axis: usize| graph[graph.operands(reader)[position - 1]?].shape.as_ref()?[axis].size();
+        match (&graph[reader].op, position) {
+            (Op::Gather(axis), 1) => along(*axis),
+            (Op::Lookup, 1) | (Op::Embed(_), 1 | 5 | 9) => along(0),
+            (Op::Reshape | Op::Cast(_), 0) => table_size(graph, graph.results(reader)[0]),
+            _ => None,
+        }
+    };
+    graph.readers(indices).filter_map(size).min()
+}
+
+/// Seeded inputs: floats between -1 and 1, indices all over their table, and 1 for other integers, such as masks.
+pub fn generate(graph: &Graph, dims: &[(String, usize)]) -> Result<Feed> {
+    let mut sizes: HashMap<&str, usize> = HashMap::new();
+    for (axis, size) in graph.inputs().flat_map(|(_, port)| port.ty.shape.iter().flatten().enumerate()) {
+        size.as_symbol().into_iter().for_each(|name| _ = sizes.entry(name).or_insert(if axis == 0 { 1 } else { OTHER_AXES }));
+    }
+    for (name, size) in dims {
+        let known = sizes.keys().sorted().join("', '");
+        *sizes.get_mut(name.as_str()).with_context(|| format!("the model has no open axis '{name}'; it has '{known}'"))? = *size;
+    }
+    let mut random = fastrand::Rng::with_seed(0);
+    let mut feed = Feed::new();
+    for (node, port) in graph.inputs() {
+        let size = |size: &Dim| size.size().or_else(|| Some(sizes[&**size.as_symbol()?]));
+        let shape = port.ty.shape.as_ref().and_then(|shape| shape.iter().map(size).collect::<Option<Vec<usize>>>());
+        let shape = shape.with_context(|| format!("input '{}' has no declared shape, so none can be made for it", port.name))?;
+        let count = shape.iter().fold(1usize, |count, &size| count.saturating_mul(size));
+        ensure!(count <= MOST_ELEMENTS, "input '{}' would have more than {MOST_ELEMENTS} elements", port.name);
+        let table = table_size(graph, graph.results(node)[0]);
+        let mut draw = || match table {
+            _ if port.ty.dtype.is_float() => 2.0 * random.f64() - 1.0,
+            Some(rows) => random.usize(..rows.max(1)) as f64,
+            None => 1.0,
+        };
+        let tensor = with_element!(port.ty.dtype, |T| Tensor::new(&shape, (0..count).map(|_| T::from_f64(draw())).collect()));
+        feed.push((port.name.clone(), tensor));
+    }
+    Ok(feed)
+}

@@ -1,0 +1,104 @@
+//! What a model was compiled to: its kernels, the rules that made them, and what did not fuse.
+
+use crate::table::table;
+use itertools::Itertools;
+use qfuse_ir::{DType, Graph, Miss, Model, NodeId, Op, Products};
+use serde::Serialize;
+use std::collections::{BTreeMap, HashSet};
+use std::fmt;
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Report {
+    pub source_hash: String,
+    /// In the order of execution. Those inside an `If` follow it.
+    pub kernels: Vec<Kernel>,
+    /// For each rule that fired, the number of kernels that it helped to make.
+    pub rules: BTreeMap<String, usize>,
+    pub not_fused: Vec<Miss>,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Kernel {
+    pub op: String,
+    /// `int8` for integer products and for kernels that end in codes; otherwise the type of the result.
+    pub precision: String,
+    /// The type of the first result.
+    pub result: String,
+    /// The ONNX nodes that it covers.
+    pub nodes: Vec<String>,
+    pub rules: Vec<String>,
+}
+
+impl Kernel {
+    pub(crate) fn new(graph: &Graph, id: NodeId) -> Self {
+        let (node, operands) = (&graph[id], graph.operands(id));
+        let (ends, has_second_term) = (node.op.ending().is_some(), operands.get(1).is_some_and(Option::is_some));
+        let (op, is_int8) = match &node.op {
+            Op::Attention(how) if how.products == Products::Float => ("attention".into(), false),
+            Op::Attention(_) => ("qop-attention".into(), true),
+            Op::Linear(how) => {
+                let is_int8 = operands[0].is_some_and(|x| graph[x].dtype != DType::F32);
+                (["linear"].into_iter().chain(how.activation.map(Into::into)).join("-"), is_int8)
+            }
+            Op::Norm(_) if has_second_term => ("residual-norm".into(), ends),
+            Op::Norm(_) | Op::Normalize { .. } => ("norm".into(), ends),
+            Op::Embed(_) => ("embedding-norm".into(), ends),
+            op => (String::from(op.name()), *op == Op::MatmulInteger || op.is_kernel() && node.types[0].dtype.is_byte_integer()),
+        };
+        Self {
+            op: if ends { op + "-int8" } else { op },
+            precision: if is_int8 { "int8".into() } else { node.types[0].dtype.to_string() },
+            result: node.types[0].to_string(),
+            nodes: node.origin.names().map(String::from).collect(),
+            rules: node.origin.rules.iter().map(|rule| rule.to_string()).collect(),
+        }
+    }
+}
+
+fn kernels(graph: &Graph) -> Vec<Kernel> {
+    let with_nested = |node: NodeId| {
+        let nested = if let Op::If(branches) = &graph[node].op { branches.0.iter().flat_map(kernels).collect() } else { vec![] };
+        std::iter::once(Kernel::new(graph, node)).chain(nested)
+    };
+    graph.nodes().filter(|&node| graph[node].op.is_kernel()).flat_map(with_nested).collect()
+}
+
+impl Report {
+    pub fn new(model: &Model) -> Self {
+        let kernels = kernels(&model.graph);
+        let rules = kernels.iter().flat_map(|kernel| kernel.rules.clone()).counts().into_iter().collect();
+        Self { source_hash: model.source_hash.clone(), kernels, rules, not_fused: model.misses.clone() }
+    }
+
+    pub fn summary(&self) -> String {
+        let nodes: HashSet<_> = self.kernels.iter().flat_map(|kernel| &kernel.nodes).collect();
+        let int8 = self.kernels.iter().filter(|kernel| kernel.precision == "int8").count();
+        let (kernels, missed) = (self.kernels.len(), self.not_fused.len());
+        format!("{kernels} kernels ({int8} in int8) cover {} ONNX nodes; fusions missed: {missed}", nodes.len())
+    }
+}
+
+fn brief(nodes: &[String]) -> String {
+    match nodes {
+        [first, _, .., last] => format!("{first} ... {last} ({})", nodes.len()),
+        _ => nodes.join(", "),
+    }
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let kernel = |(index, kernel): (usize, &Kernel)| {
+            [index.to_string(), kernel.op.clone(), kernel.precision.clone(), kernel.result.clone(), brief(&kernel.nodes)]
+        };
+        writeln!(f, "{}\n", table(["#", "kernel", "precision", "result", "ONNX nodes"], &[0], self.kernels.iter().enumerate().map(kernel)))?;
+        if !self.rules.is_empty() {
+            let rules = self.rules.iter().map(|(rule, kernels)| [rule.clone(), kernels.to_string()]);
+            writeln!(f, "{}\n", table(["rule", "kernels"], &[1], rules))?;
+        }
+        if !self.not_fused.is_empty() {
+            let misses = self.not_fused.iter().map(|miss| [miss.rule.clone(), brief(&miss.nodes), miss.reason.clone()]);
+            writeln!(f, "{}\n", table(["not fused", "ONNX nodes", "because"], &[], misses))?;
+        }
+        f.write_str(&self.summary())
+    }
+}

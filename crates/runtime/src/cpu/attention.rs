@@ -1,0 +1,119 @@
+//! Finds each head's queries, keys, values and mask by stride, with no transposes, and shares the heads out.
+
+use super::cuts::Cuts;
+use super::ending::{Producer, produce};
+use super::strided::{Strided, Strides, strides_of};
+use super::{Call, Output, Scratch};
+use anyhow::Result;
+use bytemuck::cast_slice;
+use qfuse_ir::TensorView;
+use qfuse_ir::fused::{Attention, View};
+use qfuse_kernels::attention::{Head, Keys, Mask};
+use qfuse_kernels::gemm::ROW_GRAIN;
+use qfuse_kernels::{Buffer, Matrix, MatrixMut};
+use smallvec::SmallVec;
+use std::ops::Range;
+
+/// With this many sequences for each thread, a task takes whole sequences.
+const SEQUENCES_TO_OWN: usize = 4;
+/// A task packs its own keys and values, which fewer queries than this would not repay.
+const FEWEST_QUERIES: usize = 64;
+
+/// The matrices in the last two axes of an operand.
+struct Operand<'a> {
+    values: &'a [f32],
+    /// From a head, counted over the whole batch, to its first element.
+    heads: Strided,
+    sizes: [usize; 2],
+    strides: [usize; 2],
+}
+
+impl<'a> Operand<'a> {
+    fn new(source: TensorView<'a>, view: Option<&View>, batch: &[usize]) -> Self {
+        let (mut shape, mut strides): (SmallVec<[usize; 5]>, Strides) = (source.shape.into(), strides_of(source.shape));
+        if let Some(view) = view {
+            shape = view.arrange(&shape, |heads| [heads.count, heads.width]);
+            strides = view.arrange(&strides, |heads| [heads.width as isize, 1]);
+        }
+        while shape.len() < 2 {
+            shape.insert(0, 1);
+            strides.insert(0, 0);
+        }
+        let (leading, first) = (shape.len() - 2, view.and_then(|view| view.heads).map_or(0, |heads| heads.first_column));
+        Self {
+            values: cast_slice(source.bytes),
+            heads: Strided::spread(first, &shape[..leading], &strides, batch),
+            sizes: [shape[leading], shape[leading + 1]],
+            strides: [strides[leading] as usize, strides[leading + 1] as usize],
+        }
+    }
+
+    fn start(&self, head: usize) -> &'a [f32] {
+        self.values.get(self.heads.at(head)..).unwrap_or_default()
+    }
+
+    /// One head, with the rows along `axis`.
+    fn matrix(&self, head: usize, axis: usize) -> Matrix<'a, f32> {
+        Matrix::strided(self.start(head), self.sizes[axis], self.sizes[1 - axis], self.strides[axis])
+    }
+}
+
+struct Heads<'a> {
+    call: &'a Call<'a>,
+    how: &'a Attention,
+    /// Queries, transposed keys and values.
+    operands: [Operand<'a>; 3],
+    mask: Option<Operand<'a>>,
+    /// The heads side by side in a row of the result.
+    merged: usize,
+}
+
+impl Producer for Heads<'_> {
+    fn block(&self, rows: Range<usize>, columns: Range<usize>, mut out: MatrixMut<f32>, scratch: &mut Scratch) {
+        let [queries, keys, values] = &self.operands;
+        let (length, width) = (queries.sizes[0], values.sizes[1]);
+        let (sequence, first) = (rows.start / length, rows.start % length);
+        for column in columns.clone().step_by(width) {
+            let index = sequence * self.merged + column / width;
+            let mask = self.mask.as_ref().map(|mask| {
+                let [query_stride, key_stride] = [0, 1].map(|axis| if mask.sizes[axis] == 1 { 0 } else { mask.strides[axis] });
+                Mask { values: mask.start(index), query_stride, key_stride }
+            });
+            let head = Head {
+                queries: queries.matrix(index, 0),
+                keys: if keys.strides[0] == 1 { Keys::Rows(keys.matrix(index, 1)) } else { Keys::Columns(keys.matrix(index, 0)) },
+                values: values.matrix(index, 0),
+                mask,
+                scale: self.how.scale.0,
+                products: self.how.products,
+                zero_undefined_rows: self.how.zero_undefined_rows,
+            };
+            let out = out.block(0..rows.len(), column - columns.start..column - columns.start + width);
+            head.attend(self.call.isa, first..first + rows.len(), out, &mut scratch.attention);
+        }
+    }
+}
+
+pub(super) fn attend(how: &Attention, call: &Call, results: &mut [Output], staging: &mut Buffer) -> Result<()> {
+    let shape = results[0].shape;
+    let mut batch: SmallVec<[usize; 5]> = shape[..shape.len() - 2].into();
+    let sequences: usize = batch.iter().product();
+    let width = how.views[2].arrange(call.operand(2).shape, |heads| [heads.count, heads.width]).pop().unwrap_or(0);
+    let merged = if how.merge_heads { shape[shape.len() - 1] / width.max(1) } else { 1 };
+    batch.extend(how.merge_heads.then_some(merged));
+    let operands = [0, 1, 2].map(|index| Operand::new(call.operand(index), Some(&how.views[index]), &batch));
+    let (length, [depth, keys]) = (operands[0].sizes[0], operands[1].sizes);
+
+    let per_head = (length + 32).saturating_mul((keys + 32) * (depth + width + 64)) / 128;
+    let (tasks, threads) = (call.team.tasks_for(per_head.saturating_mul(sequences * merged)), call.team.threads());
+    let (row_parts, column_parts) = if tasks == 1 || sequences >= SEQUENCES_TO_OWN * threads {
+        (1, 1)
+    } else {
+        let per_sequence = tasks.div_ceil(sequences.max(1));
+        let groups = (per_sequence..merged).find(|groups| merged.is_multiple_of(*groups)).unwrap_or(merged).max(1);
+        ((2 * threads).div_ceil((sequences * groups).max(1)).min(length / FEWEST_QUERIES), groups)
+    };
+    let grid = (Cuts::new(length, row_parts, ROW_GRAIN).repeated(sequences), Cuts::new(merged * width, column_parts, width.max(1)));
+    let mask = call.operands[3].map(|mask| Operand::new(mask, None, &batch));
+    produce(call, &Heads { call, how, operands, mask, merged }, grid, how.ending, results, staging)
+}

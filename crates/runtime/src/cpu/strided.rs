@@ -1,0 +1,75 @@
+//! Maps the row-major positions of a shape to the elements of a broadcast, transposed or sliced operand.
+
+use smallvec::SmallVec;
+use std::ops::Range;
+
+pub(super) type Strides = SmallVec<[isize; 5]>;
+
+pub(super) fn strides_of(shape: &[usize]) -> Strides {
+    (0..shape.len()).map(|axis| shape[axis + 1..].iter().product::<usize>() as isize).collect()
+}
+
+pub(super) struct Strided {
+    first: usize,
+    /// Sizes and strides, innermost first, with neighbours merged wherever they can be. Never empty.
+    axes: SmallVec<[(usize, isize); 5]>,
+}
+
+/// Consecutive positions whose elements are evenly spaced.
+pub(super) struct Run {
+    /// Counted from the start of the range that was asked for.
+    pub positions: Range<usize>,
+    pub first: usize,
+    pub stride: isize,
+}
+
+impl Strided {
+    pub fn new(first: usize, axes: impl DoubleEndedIterator<Item = (usize, isize)>) -> Self {
+        let mut merged: SmallVec<[(usize, isize); 5]> = SmallVec::new();
+        for (size, stride) in axes.rev().filter(|(size, _)| *size != 1) {
+            match merged.last_mut() {
+                Some((inner, step)) if *step * *inner as isize == stride => *inner *= size,
+                _ => merged.push((size, stride)),
+            }
+        }
+        if merged.is_empty() {
+            merged.push((1, 0));
+        }
+        Self { first, axes: merged }
+    }
+
+    /// An operand with this `shape` and these `strides`, broadcast to `target`.
+    pub fn spread(first: usize, shape: &[usize], strides: &[isize], target: &[usize]) -> Self {
+        let stride = |axis: usize| match (axis + shape.len()).checked_sub(target.len()) {
+            Some(own) if shape[own] != 1 => strides[own],
+            _ => 0,
+        };
+        Self::new(first, target.iter().enumerate().map(|(axis, &size)| (size, stride(axis))))
+    }
+
+    pub fn broadcast(shape: &[usize], target: &[usize]) -> Self {
+        Self::spread(0, shape, &strides_of(shape), target)
+    }
+
+    /// The element at a position.
+    #[inline]
+    pub fn at(&self, mut position: usize) -> usize {
+        let mut element = self.first as isize;
+        for &(size, stride) in &self.axes[..self.axes.len() - 1] {
+            element += (position % size) as isize * stride;
+            position /= size;
+        }
+        (element + position as isize * self.axes[self.axes.len() - 1].1) as usize
+    }
+
+    #[inline]
+    pub fn runs(&self, range: Range<usize>, mut visit: impl FnMut(Run)) {
+        let (size, stride) = self.axes[0];
+        let mut position = range.start;
+        while position < range.end {
+            let end = range.end.min((position / size + 1) * size);
+            visit(Run { positions: position - range.start..end - range.start, first: self.at(position), stride });
+            position = end;
+        }
+    }
+}

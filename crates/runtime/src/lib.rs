@@ -1,0 +1,12 @@
+//! Runs graphs. A [`Session`] is an immutable program, a plan for each set of requested outputs, and a pool of
+//! workspaces, one for each call in flight.
+
+mod cpu;
+mod inputs;
+mod plan;
+mod program;
+mod session;
+mod workspace;
+
+pub use qfuse_kernels::Isa;
+pub use session::{Cpu, Session};

@@ -1,0 +1,87 @@
+//! Decides which steps a set of outputs needs and where each value lives. Nothing here depends on a call's sizes.
+
+use crate::program::{Program, Step};
+use qfuse_ir::{Dim, Op};
+use std::collections::HashMap;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Place {
+    /// Not needed, and not written.
+    Nowhere,
+    Input(usize),
+    /// In the step with this index.
+    Constant(usize),
+    /// A slot of the arena, which values share when their lives do not overlap.
+    Slot(usize),
+}
+
+pub(crate) struct Plan {
+    pub steps: Vec<usize>,
+    pub places: Vec<Place>,
+    pub slots: usize,
+    pub outputs: Vec<usize>,
+    /// Whether the shapes of the inputs decide all others.
+    pub shapes_follow_inputs: bool,
+}
+
+/// Whether a kernel can do without writing a result: the floats under an ending, or a norm's sum.
+fn is_optional(step: &Step, result: usize) -> bool {
+    result == 0 && step.op.ending().is_some() || result == 1 && matches!(step.op, Op::Norm(_) | Op::Embed(_))
+}
+
+impl Plan {
+    pub fn new(program: &Program, outputs: &[usize]) -> Self {
+        let outputs: Vec<usize> = outputs.iter().map(|&output| program.output_values[output]).collect();
+        // The last step that reads each value, directly or through a reshape of it.
+        let mut last_use = vec![None; program.types.len()];
+        outputs.iter().for_each(|&value| last_use[value] = Some(usize::MAX));
+        let mut steps = vec![];
+        for (index, step) in program.steps.iter().enumerate().rev() {
+            if step.results.clone().any(|value| last_use[value].is_some()) {
+                steps.push(index);
+                for (position, &value) in step.operands.iter().flatten().enumerate() {
+                    let is_view = step.op == Op::Reshape && position == 0;
+                    last_use[value] = last_use[value].max(if is_view { last_use[step.results.start] } else { Some(index) });
+                }
+            }
+        }
+        steps.reverse();
+
+        let mut places = vec![Place::Nowhere; program.types.len()];
+        let inputs = program.steps.iter().filter(|step| matches!(step.op, Op::Input(_)));
+        inputs.enumerate().for_each(|(input, step)| places[step.results.start] = Place::Input(input));
+        // A slot is reused by values of the same symbolic size, the most recently freed and so warmest first.
+        let mut free: HashMap<Dim, Vec<usize>> = HashMap::new();
+        let mut expiring: HashMap<usize, Vec<(Dim, usize)>> = HashMap::new();
+        let mut slots = 0;
+        for &index in &steps {
+            let step = &program.steps[index];
+            for (result, value) in step.results.clone().enumerate() {
+                places[value] = match (&step.op, step.operands.first()) {
+                    (Op::Input(_), _) => continue,
+                    (Op::Constant(_), _) => Place::Constant(index),
+                    (Op::Reshape, Some(&Some(source))) => places[source],
+                    _ if last_use[value].is_none() && is_optional(step, result) => Place::Nowhere,
+                    _ => {
+                        let ty = &program.types[value];
+                        let bytes = &ty.shape.as_ref().map_or(Dim::Unknown, Dim::product) * &ty.dtype.size().into();
+                        let slot = free.get_mut(&bytes).and_then(Vec::pop).unwrap_or(slots);
+                        slots = slots.max(slot + 1);
+                        expiring.entry(last_use[value].unwrap_or(index)).or_default().push((bytes, slot));
+                        Place::Slot(slot)
+                    }
+                };
+            }
+            for (bytes, slot) in expiring.remove(&index).unwrap_or_default() {
+                free.entry(bytes).or_default().push(slot);
+            }
+        }
+
+        let follows = |step: &Step| {
+            let is_known = |value: usize| program.types[value].elements.as_ref().is_some_and(|all| all.iter().all(Dim::is_known));
+            step.branches.is_empty() && step.operands[step.op.size_operands()].iter().flatten().copied().all(is_known)
+        };
+        let shapes_follow_inputs = steps.iter().all(|&index| follows(&program.steps[index]));
+        Self { steps, places, slots, outputs, shapes_follow_inputs }
+    }
+}

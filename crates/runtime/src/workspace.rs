@@ -1,0 +1,224 @@
+//! The memory and the sizes of one call, and the loop that runs a plan's steps in it.
+
+use crate::cpu::{self, Call, Output, Team, Threads};
+use crate::plan::{Place, Plan};
+use crate::program::{Program, Step};
+use anyhow::{Context, Result, ensure};
+use qfuse_ir::infer::{self, Known};
+use qfuse_ir::{DType, Dim, Element, Op, Shape, TensorView, show_shape, with_element};
+use qfuse_kernels::Buffer;
+use smallvec::SmallVec;
+use std::time::{Duration, Instant};
+use std::{collections::HashMap, sync::Arc};
+
+/// Enough for every fused operator's operands to stay on the stack.
+const INLINE: usize = 16;
+
+pub(crate) struct Workspace {
+    arena: Arena,
+    team: Team,
+}
+
+impl Workspace {
+    pub fn new(program: &Program, threads: &Threads) -> Self {
+        Self { arena: Arena::new(program), team: Team::new(threads) }
+    }
+
+    pub fn run(
+        &mut self,
+        program: &Program,
+        plan: &Arc<Plan>,
+        inputs: &[TensorView],
+        times: Option<&mut [Duration]>,
+        mut take: impl FnMut(TensorView),
+    ) -> Result<()> {
+        let run = Run { program, plan, inputs, team: &self.team };
+        self.arena.run(&run, times)?;
+        plan.outputs.iter().for_each(|&value| take(self.arena.values.view(&run, value)));
+        Ok(())
+    }
+}
+
+struct Run<'a> {
+    program: &'a Program,
+    plan: &'a Arc<Plan>,
+    inputs: &'a [TensorView<'a>],
+    team: &'a Team,
+}
+
+/// A value's size in the current call.
+#[derive(Clone, Default)]
+struct Size {
+    dims: Shape,
+    shape: SmallVec<[usize; 5]>,
+    bytes: usize,
+}
+
+impl Size {
+    fn new(dtype: DType, dims: Shape) -> Result<Self> {
+        let too_large = || format!("a tensor of shape {} is too large", show_shape(&dims));
+        let shape: SmallVec<_> = dims.iter().map(Dim::size).collect::<Option<_>>().with_context(too_large)?;
+        // Zeros are left out, so that no product of some of the sizes can overflow either.
+        let bound = shape.iter().try_fold(dtype.size(), |bytes, &size: &usize| bytes.checked_mul(size.max(1)));
+        bound.filter(|&bytes| bytes < 1 << 46).with_context(too_large)?;
+        Ok(Self { bytes: shape.iter().product::<usize>() * dtype.size(), dims, shape })
+    }
+
+    fn of(view: TensorView) -> Result<Self> {
+        Self::new(view.dtype, view.shape.iter().map(|&size| size.into()).collect())
+    }
+}
+
+#[derive(Default)]
+struct Values {
+    sizes: Vec<Size>,
+    slots: Vec<Buffer>,
+}
+
+impl Values {
+    fn view<'a>(&'a self, run: &Run<'a>, value: usize) -> TensorView<'a> {
+        let size = &self.sizes[value];
+        let bytes = match run.plan.places[value] {
+            Place::Input(input) => run.inputs[input].bytes,
+            Place::Slot(slot) => &self.slots[slot].bytes()[..size.bytes],
+            Place::Constant(step) => match &run.program.steps[step].op {
+                Op::Constant(tensor) => tensor.bytes(),
+                _ => unreachable!("the plan found a constant there"),
+            },
+            Place::Nowhere => unreachable!("the plan places every value that is read"),
+        };
+        TensorView { dtype: run.program.types[value].dtype, shape: &size.shape, bytes }
+    }
+
+    /// Sizes a value and makes room for it.
+    fn set_size(&mut self, run: &Run, value: usize, size: Size, is_view: bool) -> Result<()> {
+        if let (Place::Slot(slot), false) = (run.plan.places[value], is_view) {
+            let failure = || format!("no memory for a tensor of shape {}", show_shape(&size.shape));
+            self.slots[slot].reserve(size.bytes).with_context(failure)?;
+        }
+        self.sizes[value] = size;
+        Ok(())
+    }
+
+    fn infer(&mut self, run: &Run, step: &Step) -> Result<()> {
+        let shapes = match &step.op {
+            Op::Input(_) | Op::Constant(_) | Op::If(_) => return Ok(()),
+            Op::Sizes(_) => run.program.types[step.results.start].shape.clone().into_iter().collect(),
+            op => {
+                let mut elements: [SmallVec<[Dim; 8]>; 3] = Default::default();
+                for position in op.size_operands() {
+                    let view = self.view(run, step.operands[position].context("an operand is missing")?);
+                    elements[position] = with_element!(view.dtype, |T| {
+                        bytemuck::cast_slice::<u8, T>(view.bytes).iter().map(|x| Dim::Fixed(x.to_i64())).collect()
+                    });
+                }
+                let known = step.operands.iter().enumerate().map(|(position, operand)| {
+                    let elements = elements.get(position).map(|elements| &elements[..]);
+                    operand.map(|value| Known { shape: &self.sizes[value].dims, elements })
+                });
+                infer::shapes(op, &known.collect::<SmallVec<[_; INLINE]>>())?.context("its rank is unknown")?
+            }
+        };
+        for (value, shape) in step.results.clone().zip(shapes) {
+            self.set_size(run, value, Size::new(run.program.types[value].dtype, shape)?, step.op == Op::Reshape)?;
+        }
+        Ok(())
+    }
+}
+
+struct Arena {
+    values: Values,
+    /// Room that a kernel's threads share for the length of a step.
+    staging: Buffer,
+    /// The plan whose sizes the last call left, if they are complete.
+    sized_for: Option<Arc<Plan>>,
+    /// By step and branch.
+    nested: HashMap<(usize, usize), Arena>,
+}
+
+impl Arena {
+    fn new(program: &Program) -> Self {
+        let fixed = |ty: &qfuse_ir::Type| Size::new(ty.dtype, ty.shape.clone()?).ok();
+        let sizes = program.types.iter().map(|ty| fixed(ty).unwrap_or_default()).collect();
+        Self { values: Values { sizes, slots: vec![] }, staging: Buffer::default(), sized_for: None, nested: HashMap::new() }
+    }
+
+    fn run(&mut self, run: &Run, mut times: Option<&mut [Duration]>) -> Result<()> {
+        let Run { program, plan, .. } = *run;
+        let mut sized = self.sized_for.take().is_some_and(|last| Arc::ptr_eq(&last, plan)) && plan.shapes_follow_inputs;
+        let input_steps = program.steps.iter().filter(|step| matches!(step.op, Op::Input(_)));
+        for (step, &input) in input_steps.zip(run.inputs) {
+            if !sized || self.values.sizes[step.results.start].shape[..] != *input.shape {
+                (self.values.sizes[step.results.start], sized) = (Size::of(input)?, false);
+            }
+        }
+        self.values.slots.resize_with(self.values.slots.len().max(plan.slots), Buffer::default);
+        for &index in &plan.steps {
+            let (step, start) = (&program.steps[index], times.is_some().then(Instant::now));
+            let sizing = if sized { Ok(()) } else { self.values.infer(run, step) };
+            sizing.and_then(|()| self.step(run, index)).with_context(|| step.origin.describe(&step.op))?;
+            if let Some((times, start)) = times.as_deref_mut().zip(start) {
+                times[index] = start.elapsed();
+            }
+        }
+        self.sized_for = Some(plan.clone());
+        Ok(())
+    }
+
+    fn step(&mut self, run: &Run, index: usize) -> Result<()> {
+        let step = &run.program.steps[index];
+        match step.op {
+            Op::Input(_) | Op::Constant(_) | Op::Reshape => return Ok(()),
+            Op::If(_) => return self.branch(run, index),
+            _ => {}
+        }
+        // The results' buffers leave the arena for the step, which lets the operands borrow the rest.
+        let slot_of = |value: usize| if let Place::Slot(slot) = run.plan.places[value] { Some(slot) } else { None };
+        let mut buffers: SmallVec<[Option<Buffer>; 5]> =
+            step.results.clone().map(|value| Some(std::mem::take(&mut self.values.slots[slot_of(value)?]))).collect();
+        let outcome = {
+            let operands: SmallVec<[_; INLINE]> =
+                step.operands.iter().map(|operand| operand.map(|value| self.values.view(run, value))).collect();
+            let results = step.results.clone().zip(&mut buffers).map(|(value, buffer)| {
+                let (dtype, size) = (run.program.types[value].dtype, &self.values.sizes[value]);
+                let bytes = buffer.as_mut().map(|buffer| &mut buffer.bytes_mut()[..size.bytes]);
+                Output { dtype, shape: &size.shape, bytes }
+            });
+            let symbols = |name: &str| Some(crate::inputs::symbol(&run.program.inputs, run.inputs, name)?.1 as i64);
+            let call = Call {
+                isa: run.program.isa,
+                team: run.team,
+                operands: &operands,
+                weights: run.program.weights.of(index),
+                symbols: &symbols,
+            };
+            cpu::execute(&step.op, &call, &mut results.collect::<SmallVec<[_; 5]>>(), &mut self.staging)
+        };
+        for (value, buffer) in step.results.clone().zip(buffers) {
+            if let Some((slot, buffer)) = slot_of(value).zip(buffer) {
+                self.values.slots[slot] = buffer;
+            }
+        }
+        outcome
+    }
+
+    fn branch(&mut self, run: &Run, index: usize) -> Result<()> {
+        let step = &run.program.steps[index];
+        let operands: Vec<TensorView> = step.operands.iter().flatten().map(|&value| self.values.view(run, value)).collect();
+        ensure!(operands[0].bytes.len() == 1, "its condition has shape {}", show_shape(operands[0].shape));
+        let taken = usize::from(operands[0].bytes[0] == 0);
+        let (program, plan) = &step.branches[taken];
+        let arena = self.nested.entry((index, taken)).or_insert_with(|| Self::new(program));
+        let inner = Run { program, plan, inputs: &operands[1..], team: run.team };
+        arena.run(&inner, None)?;
+        // A result may be a capture, which lives in the very slots that are about to be written.
+        let results: Vec<_> = plan.outputs.iter().map(|&value| arena.values.view(&inner, value).to_tensor()).collect();
+        for (value, tensor) in step.results.clone().zip(results) {
+            self.values.set_size(run, value, Size::of(tensor.view())?, false)?;
+            if let Place::Slot(slot) = run.plan.places[value] {
+                self.values.slots[slot].take(tensor.bytes().len()).copy_from_slice(tensor.bytes());
+            }
+        }
+        Ok(())
+    }
+}

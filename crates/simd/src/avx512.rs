@@ -1,0 +1,156 @@
+use crate::{MAX_LANES, Simd, intrinsics};
+use std::arch::x86_64::*;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Avx512Vnni(());
+
+impl Avx512Vnni {
+    pub(crate) fn detect() -> Option<Self> {
+        (is_x86_feature_detected!("avx512f")
+            && is_x86_feature_detected!("avx512bw")
+            && is_x86_feature_detected!("avx512dq")
+            && is_x86_feature_detected!("avx512vl")
+            && is_x86_feature_detected!("avx512vnni"))
+        .then_some(Self(()))
+    }
+}
+
+#[inline(always)]
+fn first_lanes(count: usize) -> __mmask16 {
+    ((1u32 << count) - 1) as __mmask16
+}
+
+#[inline(always)]
+fn int(a: __m512) -> __m512i {
+    // SAFETY: both are 64 bytes of plain data.
+    unsafe { std::mem::transmute(a) }
+}
+
+#[inline(always)]
+fn float(a: __m512i) -> __m512 {
+    // SAFETY: both are 64 bytes of plain data.
+    unsafe { std::mem::transmute(a) }
+}
+
+impl Simd for Avx512Vnni {
+    type Register = __m512;
+
+    const LANES: usize = 16;
+    const REGISTERS: usize = 32;
+
+    #[inline(always)]
+    fn enter<R>(self, kernel: impl FnOnce() -> R) -> R {
+        #[inline(never)]
+        #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")]
+        fn enabled<R>(kernel: impl FnOnce() -> R) -> R {
+            kernel()
+        }
+        // SAFETY: the token proves that these features were detected.
+        unsafe { enabled(kernel) }
+    }
+
+    #[inline(always)]
+    fn splat(self, bits: u32) -> __m512 {
+        // SAFETY: the token proves the instruction set.
+        unsafe { _mm512_set1_ps(f32::from_bits(bits)) }
+    }
+
+    #[inline(always)]
+    fn load(self, words: &[u32], rest: __m512) -> __m512 {
+        // SAFETY: only lanes inside the slice are read.
+        unsafe {
+            match words.len() {
+                16.. => _mm512_loadu_ps(words.as_ptr().cast()),
+                count => _mm512_mask_loadu_ps(rest, first_lanes(count), words.as_ptr().cast()),
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn store(self, a: __m512, words: &mut [u32]) {
+        // SAFETY: only lanes inside the slice are written.
+        unsafe {
+            match words.len() {
+                16.. => _mm512_storeu_ps(words.as_mut_ptr().cast(), a),
+                count => _mm512_mask_storeu_ps(words.as_mut_ptr().cast(), first_lanes(count), a),
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn store_bytes(self, a: __m512, bytes: &mut [u8]) {
+        // SAFETY: only lanes inside the slice are written.
+        unsafe {
+            let narrow = _mm512_cvtepi32_epi8(int(a));
+            match bytes.len() {
+                16.. => _mm_storeu_si128(bytes.as_mut_ptr().cast(), narrow),
+                count => _mm_mask_storeu_epi8(bytes.as_mut_ptr().cast(), first_lanes(count), narrow),
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn prefetch(self, address: *const u8) {
+        // SAFETY: a prefetch never faults.
+        unsafe { _mm_prefetch::<_MM_HINT_T1>(address.cast()) }
+    }
+
+    intrinsics! {
+        add(a, b) _mm512_add_ps(a, b);
+        sub(a, b) _mm512_sub_ps(a, b);
+        mul(a, b) _mm512_mul_ps(a, b);
+        div(a, b) _mm512_div_ps(a, b);
+        mul_add(a, b, c) _mm512_fmadd_ps(a, b, c);
+        max(a, b) _mm512_max_ps(a, b);
+        min(a, b) _mm512_min_ps(a, b);
+        sqrt(a) _mm512_sqrt_ps(a);
+        round(a) _mm512_roundscale_ps::<{ _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC }>(a);
+        scale(a, n) _mm512_scalef_ps(a, n);
+        select_less(a, b, then, otherwise) _mm512_mask_blend_ps(_mm512_cmp_ps_mask::<_CMP_LT_OQ>(a, b), otherwise, then);
+        to_int(a) float(_mm512_cvtps_epi32(a));
+        to_float(a) _mm512_cvtepi32_ps(int(a));
+        int_add(a, b) float(_mm512_add_epi32(int(a), int(b)));
+        int_mul(a, b) float(_mm512_mullo_epi32(int(a), int(b)));
+        int_max(a, b) float(_mm512_max_epi32(int(a), int(b)));
+        uint_max(a, b) float(_mm512_max_epu32(int(a), int(b)));
+        and(a, b) _mm512_and_ps(a, b);
+        xor(a, b) _mm512_xor_ps(a, b);
+        dot_bytes(sums, unsigned, signed) float(_mm512_dpbusd_epi32(int(sums), int(unsigned), int(signed)));
+    }
+
+    #[inline(always)]
+    fn shift_left(self, a: __m512, bits: u32) -> __m512 {
+        // SAFETY: the token proves the instruction set.
+        unsafe { float(_mm512_sllv_epi32(int(a), int(self.splat(bits)))) }
+    }
+
+    #[inline(always)]
+    fn swap_lanes(self, a: __m512, distance: usize) -> __m512 {
+        // SAFETY: the token proves the instruction set.
+        unsafe {
+            match distance {
+                1 => _mm512_permute_ps::<0b10_11_00_01>(a),
+                2 => _mm512_permute_ps::<0b01_00_11_10>(a),
+                4 => _mm512_shuffle_f32x4::<0b10_11_00_01>(a, a),
+                _ => _mm512_shuffle_f32x4::<0b01_00_11_10>(a, a),
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn transpose(self, rows: &mut [__m512; MAX_LANES]) {
+        // SAFETY: the token proves the instruction set.
+        unsafe {
+            let low = _mm512_setr_epi32(0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
+            let high = _mm512_add_epi32(low, _mm512_set1_epi32(8));
+            // Each perfect shuffle moves one bit of the row number into the lane number.
+            for _ in 0..4 {
+                let before = *rows;
+                for i in 0..8 {
+                    rows[2 * i] = _mm512_permutex2var_ps(before[i], low, before[i + 8]);
+                    rows[2 * i + 1] = _mm512_permutex2var_ps(before[i], high, before[i + 8]);
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,94 @@
+//! Instruction-set tokens and vector operations.
+//!
+//! A kernel is written once, generic over [`Simd`], in terms of [`Vector`]. [`dispatch!`] compiles it for every
+//! instruction set and picks one at run time. Everything between `dispatch!` and a vector operation must be
+//! `#[inline(always)]`: a function that stays out of line is compiled without the instruction set.
+
+#[cfg(target_arch = "x86_64")]
+mod avx2;
+#[cfg(target_arch = "x86_64")]
+mod avx512;
+mod isa;
+mod math;
+mod portable;
+mod span;
+mod vector;
+
+pub use isa::Isa;
+pub use span::Span;
+pub use vector::Vector;
+
+/// The most lanes that any instruction set has.
+pub const MAX_LANES: usize = 16;
+
+/// Proof that the processor has an instruction set, and that set's operations on a register of 32-bit lanes.
+/// Operations read the lanes as `f32` unless their name says otherwise.
+pub trait Simd: Copy + Send + Sync {
+    type Register: Copy;
+
+    const LANES: usize;
+    const REGISTERS: usize;
+
+    /// Runs `kernel` in a function of its own that is compiled for this instruction set.
+    fn enter<R>(self, kernel: impl FnOnce() -> R) -> R;
+
+    fn splat(self, bits: u32) -> Self::Register;
+    /// Loads up to `LANES` words. Missing lanes come from `rest`.
+    fn load(self, words: &[u32], rest: Self::Register) -> Self::Register;
+    /// Stores up to `LANES` words.
+    fn store(self, a: Self::Register, words: &mut [u32]);
+    /// Stores the low byte of up to `LANES` lanes.
+    fn store_bytes(self, a: Self::Register, bytes: &mut [u8]);
+    /// Asks for a line to be brought into the second-level cache. Any address is allowed.
+    fn prefetch(self, address: *const u8);
+
+    fn add(self, a: Self::Register, b: Self::Register) -> Self::Register;
+    fn sub(self, a: Self::Register, b: Self::Register) -> Self::Register;
+    fn mul(self, a: Self::Register, b: Self::Register) -> Self::Register;
+    fn div(self, a: Self::Register, b: Self::Register) -> Self::Register;
+    /// `a * b + c`
+    fn mul_add(self, a: Self::Register, b: Self::Register, c: Self::Register) -> Self::Register;
+    /// Gives `b` if either is NaN, like `min`.
+    fn max(self, a: Self::Register, b: Self::Register) -> Self::Register;
+    fn min(self, a: Self::Register, b: Self::Register) -> Self::Register;
+    fn sqrt(self, a: Self::Register) -> Self::Register;
+    /// To the nearest integer, halves to even.
+    fn round(self, a: Self::Register) -> Self::Register;
+    /// `a * 2^n` for whole `n` up to 127. Below -126 the result may be flushed to zero.
+    fn scale(self, a: Self::Register, n: Self::Register) -> Self::Register;
+    /// `if a < b { then } else { otherwise }`
+    fn select_less(self, a: Self::Register, b: Self::Register, then: Self::Register, otherwise: Self::Register)
+    -> Self::Register;
+
+    /// Rounds to `i32`, halves to even. The result is unspecified outside its range.
+    fn to_int(self, a: Self::Register) -> Self::Register;
+    fn to_float(self, a: Self::Register) -> Self::Register;
+    fn int_add(self, a: Self::Register, b: Self::Register) -> Self::Register;
+    fn int_mul(self, a: Self::Register, b: Self::Register) -> Self::Register;
+    fn int_max(self, a: Self::Register, b: Self::Register) -> Self::Register;
+    fn uint_max(self, a: Self::Register, b: Self::Register) -> Self::Register;
+    fn and(self, a: Self::Register, b: Self::Register) -> Self::Register;
+    fn xor(self, a: Self::Register, b: Self::Register) -> Self::Register;
+    fn shift_left(self, a: Self::Register, bits: u32) -> Self::Register;
+    /// Adds to each `i32` of `sums` the exact products of the lane's four unsigned and four signed bytes.
+    fn dot_bytes(self, sums: Self::Register, unsigned: Self::Register, signed: Self::Register) -> Self::Register;
+
+    /// Swaps lane `i` with lane `i ^ distance`, for a power of two below `LANES`.
+    fn swap_lanes(self, a: Self::Register, distance: usize) -> Self::Register;
+    /// Transposes the square that the first `LANES` registers make.
+    fn transpose(self, rows: &mut [Self::Register; MAX_LANES]);
+}
+
+/// Implements methods of [`Simd`] that are each one expression of intrinsics.
+#[cfg(target_arch = "x86_64")]
+macro_rules! intrinsics {
+    ($($name:ident($($argument:ident),*) $body:expr;)*) => {$(
+        #[inline(always)]
+        fn $name(self, $($argument: Self::Register),*) -> Self::Register {
+            // SAFETY: a token exists only where detection found its instruction set.
+            unsafe { $body }
+        }
+    )*};
+}
+#[cfg(target_arch = "x86_64")]
+use intrinsics;

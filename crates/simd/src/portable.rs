@@ -1,0 +1,107 @@
+use crate::{MAX_LANES, Simd};
+use bytemuck::cast;
+use std::array::from_fn;
+
+/// Plain Rust, which the compiler vectorises as far as the target's baseline allows.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Portable;
+
+const LANES: usize = 4;
+type Register = [u32; LANES];
+
+/// Implements methods lane by lane, reading each argument as the type it names.
+macro_rules! lanewise {
+    ($($name:ident($($argument:ident: $Lane:ty),*) $body:expr;)*) => {$(
+        #[inline(always)]
+        fn $name(self, $($argument: Register),*) -> Register {
+            from_fn(|lane| {
+                $(let $argument: $Lane = cast($argument[lane]);)*
+                cast($body)
+            })
+        }
+    )*};
+}
+
+/// Rounds halves to even without the library call that `round_ties_even` is on older targets.
+#[inline(always)]
+fn round(a: f32) -> f32 {
+    const NO_FRACTION: f32 = (1 << 23) as f32;
+    if a.abs() < NO_FRACTION { (a.abs() + NO_FRACTION - NO_FRACTION).copysign(a) } else { a }
+}
+
+impl Simd for Portable {
+    type Register = Register;
+
+    const LANES: usize = LANES;
+    const REGISTERS: usize = 16;
+
+    #[inline(never)]
+    fn enter<R>(self, kernel: impl FnOnce() -> R) -> R {
+        kernel()
+    }
+
+    #[inline(always)]
+    fn splat(self, bits: u32) -> Register {
+        [bits; LANES]
+    }
+
+    #[inline(always)]
+    fn load(self, words: &[u32], rest: Register) -> Register {
+        from_fn(|lane| words.get(lane).copied().unwrap_or(rest[lane]))
+    }
+
+    #[inline(always)]
+    fn store(self, a: Register, words: &mut [u32]) {
+        words.iter_mut().zip(a).for_each(|(word, lane)| *word = lane);
+    }
+
+    #[inline(always)]
+    fn store_bytes(self, a: Register, bytes: &mut [u8]) {
+        bytes.iter_mut().zip(a).for_each(|(byte, lane)| *byte = lane as u8);
+    }
+
+    #[inline(always)]
+    fn prefetch(self, _: *const u8) {}
+
+    lanewise! {
+        add(a: f32, b: f32) a + b;
+        sub(a: f32, b: f32) a - b;
+        mul(a: f32, b: f32) a * b;
+        div(a: f32, b: f32) a / b;
+        mul_add(a: f32, b: f32, c: f32) a * b + c;
+        max(a: f32, b: f32) if a > b { a } else { b };
+        min(a: f32, b: f32) if a < b { a } else { b };
+        sqrt(a: f32) a.sqrt();
+        round(a: f32) round(a);
+        scale(a: f32, n: f32) a * f32::from_bits(((n + 127.0) as u32) << 23);
+        select_less(a: f32, b: f32, then: u32, otherwise: u32) if a < b { then } else { otherwise };
+        to_int(a: f32) round(a) as i32;
+        to_float(a: i32) a as f32;
+        int_add(a: i32, b: i32) a.wrapping_add(b);
+        int_mul(a: i32, b: i32) a.wrapping_mul(b);
+        int_max(a: i32, b: i32) a.max(b);
+        uint_max(a: u32, b: u32) a.max(b);
+        and(a: u32, b: u32) a & b;
+        xor(a: u32, b: u32) a ^ b;
+        dot_bytes(sums: i32, unsigned: [u8; 4], signed: [i8; 4])
+            (0..4).fold(sums, |sum, k| sum.wrapping_add(i32::from(unsigned[k]) * i32::from(signed[k])));
+    }
+
+    #[inline(always)]
+    fn shift_left(self, a: Register, bits: u32) -> Register {
+        a.map(|lane| lane << bits)
+    }
+
+    #[inline(always)]
+    fn swap_lanes(self, a: Register, distance: usize) -> Register {
+        from_fn(|lane| a[lane ^ distance])
+    }
+
+    #[inline(always)]
+    fn transpose(self, rows: &mut [Register; MAX_LANES]) {
+        let before = *rows;
+        for (row, register) in rows.iter_mut().take(LANES).enumerate() {
+            *register = from_fn(|lane| before[lane][row]);
+        }
+    }
+}
