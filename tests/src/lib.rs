@@ -1,0 +1,52 @@
+//! What the tests share: graphs from text with seeded constants, seeded inputs, and comparison.
+
+use qfuse::{Cpu, DType, Element, Feed, Session, Tensor, with_element};
+use qfuse_ir::{Graph, text};
+
+pub const ENCODER: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../models/encoder.onnx");
+
+fn random_tensor(random: &mut fastrand::Rng, dtype: DType, shape: &[usize]) -> Tensor {
+    let mut draw = || match dtype {
+        DType::U8 | DType::I8 => f64::from(random.u8(..)) - if dtype == DType::I8 { 128.0 } else { 0.0 },
+        _ if dtype.is_float() => 2.0 * random.f64() - 1.0,
+        // Fit for masks and for indices.
+        _ => f64::from(random.u8(..4) != 0),
+    };
+    with_element!(dtype, |T| Tensor::new(shape, (0..shape.iter().product()).map(|_| T::from_f64(draw())).collect()))
+}
+
+pub fn graph(text: &str) -> Graph {
+    let mut random = fastrand::Rng::with_seed(1);
+    let fill = |ty: &qfuse::Type| random_tensor(&mut random, ty.dtype, &ty.fixed_shape().unwrap());
+    text::parse(text, &Cpu::default(), fill).unwrap_or_else(|error| panic!("{error:#}"))
+}
+
+/// Inputs in which the axis `b` has size `batch`, and other open axes `length`.
+pub fn feed(graph: &Graph, batch: i64, length: i64) -> Feed {
+    let mut random = fastrand::Rng::with_seed(2);
+    let size = |size: &qfuse::Dim| {
+        size.evaluate(&|name| Some(if name.starts_with('b') { batch } else { length })).unwrap() as usize
+    };
+    let input = |(_, port): (_, &qfuse::Port)| {
+        let shape: Vec<usize> = port.ty.shape.iter().flatten().map(size).collect();
+        (port.name.clone(), random_tensor(&mut random, port.ty.dtype, &shape))
+    };
+    graph.inputs().map(input).collect()
+}
+
+pub fn run(graph: &Graph, cpu: Cpu, feed: &Feed) -> Feed {
+    Session::new(graph, cpu).and_then(|session| session.run(feed)).unwrap_or_else(|error| panic!("{error:#}\n{graph}"))
+}
+
+/// The lowest signal-to-noise ratio of any output, in decibels. Names, types and shapes must be equal.
+pub fn agreement(got: &Feed, wanted: &Feed) -> f64 {
+    assert_eq!(format!("{got:?}"), format!("{wanted:?}"));
+    let ratios =
+        got.iter().zip(wanted).map(|((_, got), (_, wanted))| qfuse::bench::snr_db(&got.to_f64(), &wanted.to_f64()));
+    ratios.map(|ratio| if ratio.is_nan() { f64::NEG_INFINITY } else { ratio }).fold(f64::INFINITY, f64::min)
+}
+
+/// The message of a refusal.
+pub fn refusal<T>(outcome: anyhow::Result<T>) -> String {
+    format!("{:#}", outcome.err().expect("it was not refused"))
+}

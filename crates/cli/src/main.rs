@@ -146,7 +146,8 @@ fn execute(command: Command) -> Result<()> {
             }
         }
         Command::Bench { source, input, dim, format } => {
-            let results = bench(&source.model, &input.map_or(Inputs::Generated(dim), Inputs::Path), &source.options()?)?;
+            let results =
+                bench(&source.model, &input.map_or(Inputs::Generated(dim), Inputs::Path), &source.options()?)?;
             match format {
                 Format::Text => print(results),
                 Format::Json => print(serde_json::to_string_pretty(&results)?),

@@ -74,7 +74,9 @@ pub(crate) fn of(egraph: &EGraph, fact: &Fact, term: &Term) -> u64 {
         (Head::Get(_), _) => bytes(&fact.types[0]),
         (Head::Apply(_), Some((op, operands))) if op.is_kernel() => {
             let operands: Vec<_> = operands.iter().map(|&id| egraph[id].data.types.first()).collect();
-            LAUNCH + kernel(op, &operands, &fact.types[0]) + if let [only] = &fact.types[..] { bytes(only) } else { 0.0 }
+            LAUNCH
+                + kernel(op, &operands, &fact.types[0])
+                + if let [only] = &fact.types[..] { bytes(only) } else { 0.0 }
         }
         (Head::Apply(_), _) => BOOKKEEPING,
         _ => 0.0,

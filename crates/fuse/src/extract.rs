@@ -112,7 +112,8 @@ impl Problem {
         }
         let oldest = |choices: &Vec<Choice>| (0..choices.len()).min_by_key(|&choice| choices[choice].age).unwrap_or(0);
         let chosen = self.classes.iter().map(oldest).collect();
-        let mut search = Search { classes: &self.classes, chosen, references: vec![0; order.len()], total: 0, components };
+        let mut search =
+            Search { classes: &self.classes, chosen, references: vec![0; order.len()], total: 0, components };
         self.roots.iter().for_each(|&root| search.refer(root, true));
         loop {
             let before = search.total;
@@ -146,7 +147,11 @@ mod tests {
     use itertools::Itertools;
 
     fn problem(classes: &[&[(u64, &[usize])]], groups: &[&[(usize, usize)]], roots: &[usize]) -> Problem {
-        let choice = |(age, (cost, children)): (usize, &(u64, &[usize]))| Choice { cost: *cost, children: children.to_vec(), age };
+        let choice = |(age, (cost, children)): (usize, &(u64, &[usize]))| Choice {
+            cost: *cost,
+            children: children.to_vec(),
+            age,
+        };
         Problem {
             classes: classes.iter().map(|choices| choices.iter().enumerate().map(choice).collect()).collect(),
             groups: groups.iter().map(|group| group.to_vec()).collect(),
@@ -187,14 +192,19 @@ mod tests {
                 let children = (0..random.usize(1..3).min(reach)).map(|_| random.usize(..reach)).collect();
                 Choice { cost: random.u64(1..20), children, age }
             };
-            let classes = (0..7).map(|class| (0..1 + class % 3).map(|age| choice(class, age)).collect_vec()).collect_vec();
+            let classes =
+                (0..7).map(|class| (0..1 + class % 3).map(|age| choice(class, age)).collect_vec()).collect_vec();
             let problem = Problem { classes, groups: vec![], roots: vec![6, 5] };
             let all = problem.classes.iter().map(|choices| 0..choices.len()).multi_cartesian_product();
             let best = all.filter_map(|chosen| cost(&problem, &problem.schedule(&chosen))).min().unwrap();
             let found = cost(&problem, &problem.solve()).expect("the solution has a cycle");
             assert!(found <= cost(&problem, &problem.schedule(&[0; 7])).unwrap());
-            (optimal, found_total, best_total) = (optimal + u32::from(found == best), found_total + found, best_total + best);
+            (optimal, found_total, best_total) =
+                (optimal + u32::from(found == best), found_total + found, best_total + best);
         }
-        assert!(optimal >= 270 && found_total * 100 <= best_total * 102, "{optimal} optimal, {found_total} to {best_total}");
+        assert!(
+            optimal >= 270 && found_total * 100 <= best_total * 102,
+            "{optimal} optimal, {found_total} to {best_total}"
+        );
     }
 }

@@ -18,7 +18,14 @@ use rule::Rule;
 
 /// The name of every rule.
 pub fn rule_names() -> Vec<&'static str> {
-    rules::recognising().into_iter().chain(rules::finishing()).flatten().map(|rule| rule.name).sorted().dedup().collect()
+    rules::recognising()
+        .into_iter()
+        .chain(rules::finishing())
+        .flatten()
+        .map(|rule| rule.name)
+        .sorted()
+        .dedup()
+        .collect()
 }
 
 /// Runs the rules, and remembers what they could not fuse.

@@ -10,10 +10,19 @@ const TURNED_DOWN: &str = "a value inside it has other readers or is an output, 
 
 /// The matches of the rules that users look for, by rule and by the class that they would replace.
 #[derive(Default)]
-pub(crate) struct Attempts(IndexMap<(&'static str, Id), Vec<(Origin, Option<&'static str>)>>);
+pub(crate) struct Attempts(IndexMap<(&'static str, Id), Vec<Attempt>>);
+
+/// The nodes that matched, and the guard's objection if it had one.
+type Attempt = (Origin, Option<&'static str>);
 
 impl Attempts {
-    pub fn record<'a>(&mut self, rule: &'static str, root: Id, parts: impl Iterator<Item = &'a Origin>, objection: Option<&'static str>) {
+    pub fn record<'a>(
+        &mut self,
+        rule: &'static str,
+        root: Id,
+        parts: impl Iterator<Item = &'a Origin>,
+        objection: Option<&'static str>,
+    ) {
         let mut origin = Origin::default();
         parts.for_each(|part| origin.absorb(part));
         self.0.entry((rule, root)).or_default().push((origin, objection));
@@ -27,8 +36,9 @@ impl Attempts {
             let kernels = attempt.nodes.last().and_then(|node| covering.get(node));
             kernels.is_some_and(|kernels| kernels.iter().any(|kernel| kernel.nodes.is_superset(&attempt.nodes)))
         };
-        let miss = |((rule, _), attempts): (&(&str, Id), &Vec<(Origin, Option<&str>)>)| {
-            let (origin, objection) = attempts.iter().max_by_key(|(origin, objection)| (objection.is_none(), origin.nodes.len()))?;
+        let miss = |((rule, _), attempts): (&(&str, Id), &Vec<Attempt>)| {
+            let (origin, objection) =
+                attempts.iter().max_by_key(|(origin, objection)| (objection.is_none(), origin.nodes.len()))?;
             let nodes = origin.names().map(String::from).collect();
             Some(Miss { rule: (*rule).into(), nodes, reason: objection.unwrap_or(TURNED_DOWN).into() })
         };

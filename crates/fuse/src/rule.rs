@@ -210,7 +210,7 @@ impl<'a> Match<'a> {
     }
 
     /// Reshapes or expands, unless the value has that shape already or is absent.
-    pub fn to_shape(&mut self, op: Op, of: impl Handle, shape: &[Dim]) -> Option<Id> {
+    pub fn shaped(&mut self, op: Op, of: impl Handle, shape: &[Dim]) -> Option<Id> {
         if !self.has(of) || self.ty(of)?.known_shape().is_some_and(|own| own[..] == *shape) {
             return Some(self.id(of));
         }
@@ -225,7 +225,7 @@ impl<'a> Match<'a> {
         }
         let (last, leading) = self.shape(of)?.split_last().unwrap_or((&Dim::Fixed(1), &[]));
         require(leading.iter().all(|size| size.is(1)) && (last.is(1) || last.size() == Some(width)))?;
-        let flat = self.to_shape(Op::Reshape, of, &[last.clone()])?;
-        self.to_shape(Op::Expand, flat, &[width.into()])
+        let flat = self.shaped(Op::Reshape, of, std::slice::from_ref(&last.clone()))?;
+        self.shaped(Op::Expand, flat, &[width.into()])
     }
 }

@@ -39,7 +39,8 @@ impl Stage {
     fn load(&mut self, graph: &Graph) -> Result<Vec<Id>> {
         let (absent, mut classes) = (language::absent(&mut self.egraph), Vec::<Vec<Id>>::new());
         for node in graph.nodes() {
-            let class = |operand: Option<Value>| operand.map_or(absent, |value| classes[value.node.index()][value.result]);
+            let class =
+                |operand: Option<Value>| operand.map_or(absent, |value| classes[value.node.index()][value.result]);
             let operands: Vec<Id> = graph.operands(node).into_iter().map(class).collect();
             let (term, mut fact) = language::term(&mut self.egraph, graph[node].op.clone(), &operands)
                 .with_context(|| format!("{} does not verify", graph[node].origin.describe(&graph[node].op)))?;
@@ -57,10 +58,15 @@ impl Stage {
         let mut tried = HashSet::new();
         loop {
             let mut matches = vec![];
-            for (rule, pattern) in rules.iter().flat_map(|rule| rule.spellings.iter().map(move |pattern| (rule, pattern))) {
+            for (rule, pattern) in
+                rules.iter().flat_map(|rule| rule.spellings.iter().map(move |pattern| (rule, pattern)))
+            {
                 for found in pattern.search(&self.egraph) {
-                    let is_new = |subst: &Subst| tried.insert((std::ptr::from_ref(pattern), found.eclass, subst.clone()));
-                    matches.extend(found.substs.into_iter().filter(is_new).map(|subst| (rule, pattern, found.eclass, subst)));
+                    let is_new =
+                        |subst: &Subst| tried.insert((std::ptr::from_ref(pattern), found.eclass, subst.clone()));
+                    matches.extend(
+                        found.substs.into_iter().filter(is_new).map(|subst| (rule, pattern, found.eclass, subst)),
+                    );
                 }
             }
             if matches.is_empty() {
@@ -111,19 +117,27 @@ impl Stage {
         }
         let matched = self.matched(pattern, &subst);
         if rule.mention == Mention::Always {
-            self.attempts.record(rule.name, root, matched.iter().map(|(_, origin)| origin), objection.filter(|_| !holds));
+            self.attempts.record(
+                rule.name,
+                root,
+                matched.iter().map(|(_, origin)| origin),
+                objection.filter(|_| !holds),
+            );
         }
         if !holds {
             return vec![];
         }
         // A matched operator's nodes go to the new operator of the same name, or else to the outermost new kernel.
         let is_new_kernel = |term: &&Term| {
-            decode(&self.egraph, term).is_some_and(|(op, _)| op.is_kernel()) && matched.iter().all(|(old, _)| old != *term)
+            decode(&self.egraph, term).is_some_and(|(op, _)| op.is_kernel())
+                && matched.iter().all(|(old, _)| old != *term)
         };
         let heirs: Vec<&Term> = built.iter().rev().filter(is_new_kernel).collect();
         for (old, mut origin) in matched {
             origin.rules.extend((rule.mention != Mention::Never).then(|| rule.name.into()));
-            if let Some(heir) = heirs.iter().find(|heir| heir.head == old.head).or(heirs.first()).filter(|heir| fresh.contains(heir)) {
+            if let Some(heir) =
+                heirs.iter().find(|heir| heir.head == old.head).or(heirs.first()).filter(|heir| fresh.contains(heir))
+            {
                 self.origins[*heir].absorb(&origin);
             }
         }
@@ -150,7 +164,11 @@ impl Stage {
             };
             classes.push(class.iter().enumerate().map(choice).collect());
         }
-        Problem { classes, groups: groups.into_values().collect(), roots: outputs.iter().map(|&id| number(id)).collect() }
+        Problem {
+            classes,
+            groups: groups.into_values().collect(),
+            roots: outputs.iter().map(|&id| number(id)).collect(),
+        }
     }
 
     fn extract(&self, graph: &Graph, outputs: &[Id], engine: &dyn Engine) -> Result<Graph> {

@@ -36,7 +36,8 @@ fn import(path: &Path, engine: &dyn Engine) -> Result<Imported> {
     let damaged = "it is truncated, or not an ONNX file";
     let model = tract_onnx::onnx().proto_model_for_path(path).map_err(|_| anyhow::anyhow!(damaged))?;
     let (mut graph, opsets) = (model.graph.context(damaged)?, model.opset_import);
-    let opset = opsets.iter().find(|set| is_standard(&set.domain)).context("it is truncated, or names no opset")?.version;
+    let opset =
+        opsets.iter().find(|set| is_standard(&set.domain)).context("it is truncated, or names no opset")?.version;
     ensure!(OPSETS.contains(&opset), "it has opset {opset}; qfuse reads {} to {}", OPSETS.start(), OPSETS.end());
 
     let mut unsupported = BTreeMap::new();
@@ -72,6 +73,9 @@ fn survey(graph: &mut GraphProto, count: &mut usize, unsupported: &mut BTreeMap<
         } else if node.op_type != "If" && ops::find(&node.op_type).is_none() {
             unsupported.entry(node.op_type.clone()).or_default().push(node.name.clone());
         }
-        node.attribute.iter_mut().flat_map(|attribute| &mut attribute.g).for_each(|body| survey(body, count, unsupported));
+        node.attribute
+            .iter_mut()
+            .flat_map(|attribute| &mut attribute.g)
+            .for_each(|body| survey(body, count, unsupported));
     }
 }

@@ -50,7 +50,9 @@ impl Node<'_, '_> {
     }
 
     fn take(&mut self, name: &str, kind: AttributeType) -> Result<Option<AttributeProto>> {
-        let Some(position) = self.attributes.iter().position(|attribute| attribute.name == name) else { return Ok(None) };
+        let Some(position) = self.attributes.iter().position(|attribute| attribute.name == name) else {
+            return Ok(None);
+        };
         let attribute = self.attributes.remove(position);
         ensure!(attribute.r#type == i32::from(kind), "attribute '{name}' is not of type {}", kind.as_str_name());
         Ok(Some(attribute))
@@ -86,7 +88,9 @@ impl Node<'_, '_> {
     }
 
     pub fn graph(&mut self, name: &str) -> Result<GraphProto> {
-        self.take(name, AttributeType::Graph)?.and_then(|attribute| attribute.g).with_context(|| format!("it has no {name}"))
+        self.take(name, AttributeType::Graph)?
+            .and_then(|attribute| attribute.g)
+            .with_context(|| format!("it has no {name}"))
     }
 
     /// An attribute that names an element type. 0 stands for none.
@@ -139,6 +143,10 @@ impl Node<'_, '_> {
             }
         }
         let results = translate(self)?.into_iter();
-        results.map(|value| narrow.filter(|_| self[value].dtype == DType::F32).map_or(Ok(value), |to| self.cast(value, to))).collect()
+        results
+            .map(|value| {
+                narrow.filter(|_| self[value].dtype == DType::F32).map_or(Ok(value), |to| self.cast(value, to))
+            })
+            .collect()
     }
 }

@@ -29,18 +29,30 @@ fn input_type(input: &ValueInfoProto) -> Result<Type> {
         Some(Size::DimParam(name)) if !matches!(name.as_str(), "" | "?" | "-1" | "None") => Dim::symbol(name),
         _ => Dim::symbol(&format!("{}_axis{axis}", input.name)),
     };
-    let shape = tensor.shape.as_ref().map(|shape| shape.dim.iter().enumerate().map(|(axis, dim)| size(axis, &dim.value)).collect());
+    let shape = tensor
+        .shape
+        .as_ref()
+        .map(|shape| shape.dim.iter().enumerate().map(|(axis, dim)| size(axis, &dim.value)).collect());
     Ok(Type { dtype: tensor::dtype(tensor.elem_type.into())?, shape, elements: None })
 }
 
 /// The names that a node reads, its nested graphs' captures included.
 fn reads(node: &NodeProto) -> BTreeSet<&str> {
-    node.input.iter().map(String::as_str).filter(|name| !name.is_empty()).chain(nested(node).flat_map(captures)).collect()
+    node.input
+        .iter()
+        .map(String::as_str)
+        .filter(|name| !name.is_empty())
+        .chain(nested(node).flat_map(captures))
+        .collect()
 }
 
 fn captures(graph: &GraphProto) -> Vec<&str> {
-    let own: HashSet<&String> =
-        graph.node.iter().flat_map(|node| &node.output).chain(graph.initializer.iter().map(|tensor| &tensor.name)).collect();
+    let own: HashSet<&String> = graph
+        .node
+        .iter()
+        .flat_map(|node| &node.output)
+        .chain(graph.initializer.iter().map(|tensor| &tensor.name))
+        .collect();
     let read = graph.node.iter().flat_map(reads).chain(graph.output.iter().map(|output| output.name.as_str()));
     read.filter(|name| !own.contains(&name.to_string())).collect()
 }
@@ -77,7 +89,8 @@ impl Importer<'_> {
             let (outputs, label) = (node.output.clone(), format!("node '{}' ({})", node.name, node.op_type));
             let values = self.node(builder, node, &names).with_context(|| label.clone())?;
             for (index, name) in outputs.into_iter().enumerate().filter(|(_, name)| !name.is_empty()) {
-                let value = values.get(index).with_context(|| format!("{label}: its output '{name}' is not supported"))?;
+                let value =
+                    values.get(index).with_context(|| format!("{label}: its output '{name}' is not supported"))?;
                 ready.extend(waiting.remove(&name).into_iter().flatten().rev());
                 names.insert(name, *value);
             }
@@ -96,10 +109,22 @@ impl Importer<'_> {
     fn node(&mut self, builder: &mut Builder, proto: NodeProto, names: &Names) -> Result<Vec<Value>> {
         builder.origin = Origin { nodes: [(self.nodes_seen, proto.name.as_str().into())].into(), ..Origin::default() };
         self.nodes_seen += 1;
-        let captured = nested(&proto).flat_map(captures).sorted().dedup().map(|name| (name.to_string(), names[name])).collect_vec();
+        let captured = nested(&proto)
+            .flat_map(captures)
+            .sorted()
+            .dedup()
+            .map(|name| (name.to_string(), names[name]))
+            .collect_vec();
         let translate = ops::find(&proto.op_type);
         let inputs = proto.input.iter().map(|name| names.get(name).copied().filter(|_| !name.is_empty())).collect();
-        let mut node = Node { builder, inputs, outputs: proto.output, attributes: proto.attribute, opset: self.opset, tensors: self.tensors };
+        let mut node = Node {
+            builder,
+            inputs,
+            outputs: proto.output,
+            attributes: proto.attribute,
+            opset: self.opset,
+            tensors: self.tensors,
+        };
         let Some(translate) = translate else {
             let (condition, bodies) = (node.input(0)?, [node.graph("then_branch")?, node.graph("else_branch")?]);
             return self.branch(builder, condition, bodies, captured);
@@ -109,11 +134,21 @@ impl Importer<'_> {
         Ok(values)
     }
 
-    fn branch(&mut self, builder: &mut Builder, condition: Value, bodies: [GraphProto; 2], captured: Outputs) -> Result<Vec<Value>> {
+    fn branch(
+        &mut self,
+        builder: &mut Builder,
+        condition: Value,
+        bodies: [GraphProto; 2],
+        captured: Outputs,
+    ) -> Result<Vec<Value>> {
         let [then, otherwise] = bodies;
         if let Some([Dim::Fixed(holds)]) = builder[condition].elements.as_deref() {
             let taken = if *holds != 0 { then } else { otherwise };
-            return Ok(self.body(builder, taken, captured.into_iter().collect())?.into_iter().map(|(_, value)| value).collect());
+            return Ok(self
+                .body(builder, taken, captured.into_iter().collect())?
+                .into_iter()
+                .map(|(_, value)| value)
+                .collect());
         }
         let graphs = [self.closure(builder, then, &captured)?, self.closure(builder, otherwise, &captured)?];
         let passed = captured.iter().map(|(_, value)| *value).filter(|&value| builder.constant(value).is_none());

@@ -78,7 +78,9 @@ impl Reader {
             DType::I64 => Tensor::vector(proto.int64_data),
             DType::U32 => narrowed::<u32>(proto.uint64_data.into_iter().map(|value| value as i64)),
             // These are listed as their bits.
-            DType::F16 | DType::BF16 => return Tensor::from_bytes(dtype, &shape, narrowed::<u16>(words).bytes().to_vec()),
+            DType::F16 | DType::BF16 => {
+                return Tensor::from_bytes(dtype, &shape, narrowed::<u16>(words).bytes().to_vec());
+            }
             _ => with_element!(dtype, |T| narrowed::<T>(words)),
         }
         .reshaped(&shape)
@@ -86,11 +88,13 @@ impl Reader {
 
     fn external(&mut self, proto: &TensorProto, dtype: DType, shape: &[usize]) -> Result<Tensor> {
         let field = |key: &str| proto.external_data.iter().find(|entry| entry.key == key).map(|entry| &entry.value);
-        let number = |key: &str| field(key).map(|text| text.parse::<usize>().with_context(|| format!("its {key} is '{text}'")));
+        let number =
+            |key: &str| field(key).map(|text| text.parse::<usize>().with_context(|| format!("its {key} is '{text}'")));
         let location = field("location").context("its external data has no location")?;
         let path = self.folder.join(location);
         let mut open = || -> Result<Tensor> {
-            let inside = Path::new(location).components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir));
+            let inside =
+                Path::new(location).components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir));
             ensure!(inside, "it lies outside the model's folder");
             if !self.external.contains_key(location) {
                 self.external.insert(location.clone(), map(&path)?);

@@ -40,7 +40,13 @@ impl std::ops::Deref for Builder<'_> {
 
 impl<'a> Builder<'a> {
     pub fn new(engine: &'a dyn Engine) -> Self {
-        Self { graph: Graph::default(), engine, shared: HashMap::new(), origin: Origin::default(), folds_dequantize: false }
+        Self {
+            graph: Graph::default(),
+            engine,
+            shared: HashMap::new(),
+            origin: Origin::default(),
+            folds_dequantize: false,
+        }
     }
 
     pub fn finish(mut self, outputs: Vec<(String, Value)>) -> Graph {
@@ -90,7 +96,9 @@ impl<'a> Builder<'a> {
             let scalar = result.shape.as_ref().is_some_and(Shape::is_empty);
             return Ok(smallvec![self.integers(Sizes { dtype: result.dtype, scalar, elements: elements.clone() })?]);
         }
-        if let (Op::Reshape, Some(shape)) = (op, result.known_shape().filter(|shape| shape.iter().all(Dim::never_negative))) {
+        if let (Op::Reshape, Some(shape)) =
+            (op, result.known_shape().filter(|shape| shape.iter().all(Dim::never_negative)))
+        {
             // Spelling the target out lets a reshape skip the one before it, and equal reshapes be shared.
             let source = if self[first.node].op == Op::Reshape { self.operands(first.node)[0] } else { Some(first) };
             let plain = [source, Some(self.sizes(shape.to_vec())?)];
@@ -107,7 +115,8 @@ impl<'a> Builder<'a> {
         let constants: Option<Vec<&Tensor>> = operands.iter().flatten().map(|&value| self.constant(value)).collect();
         let (Some(constants), Some(shape)) = (constants, types[0].fixed_shape()) else { return Ok(None) };
         let most = constants.iter().map(|tensor| tensor.count()).sum::<usize>() + MOST_FOLDED_GROWTH;
-        let small = shape.iter().try_fold(1usize, |count, &size| count.checked_mul(size)).is_some_and(|count| count <= most);
+        let small =
+            shape.iter().try_fold(1usize, |count, &size| count.checked_mul(size)).is_some_and(|count| count <= most);
         if !small || *op == Op::Dequantize && !self.folds_dequantize || matches!(op, Op::If(_)) {
             return Ok(None);
         }
@@ -115,8 +124,10 @@ impl<'a> Builder<'a> {
             vec![constants[0].reshaped(&shape)?]
         } else {
             let mut alone = Graph::default();
-            let mut copy = |node: NodeId| alone.add(self[node].op.clone(), &[], Origin::default()).map(|values| values[0]);
-            let copies: Operands = operands.iter().map(|value| value.map(|value| copy(value.node)).transpose()).try_collect()?;
+            let mut copy =
+                |node: NodeId| alone.add(self[node].op.clone(), &[], Origin::default()).map(|values| values[0]);
+            let copies: Operands =
+                operands.iter().map(|value| value.map(|value| copy(value.node)).transpose()).try_collect()?;
             let results = alone.append(op.clone(), &copies, types.to_vec(), Origin::default());
             alone.outputs = results.into_iter().map(|value| (String::new(), value)).collect();
             self.engine.prepare(&alone)?(&[])?
@@ -147,7 +158,11 @@ impl<'a> Builder<'a> {
 
     /// A vector of known sizes.
     pub fn sizes(&mut self, elements: impl IntoIterator<Item = impl Into<Dim>>) -> Result<Value> {
-        self.integers(Sizes { dtype: DType::I64, scalar: false, elements: elements.into_iter().map(Into::into).collect() })
+        self.integers(Sizes {
+            dtype: DType::I64,
+            scalar: false,
+            elements: elements.into_iter().map(Into::into).collect(),
+        })
     }
 
     pub fn shape(&self, x: Value) -> Result<Shape> {
@@ -254,7 +269,11 @@ impl<'a> Builder<'a> {
             self.origin = graph[node].origin.clone();
             results.push(replace(self, node, &operands).with_context(|| graph[node].origin.describe(&graph[node].op))?);
         }
-        Ok(graph.outputs.iter().map(|(name, value)| (name.clone(), results[value.node.index()][value.result])).collect())
+        Ok(graph
+            .outputs
+            .iter()
+            .map(|(name, value)| (name.clone(), results[value.node.index()][value.result]))
+            .collect())
     }
 
     /// A [`Self::copy`] as a graph of its own.

@@ -155,9 +155,7 @@ impl Dim {
     /// The size after broadcasting, given that it succeeds. `None` if it never can.
     pub fn broadcast(&self, other: &Self) -> Option<Self> {
         // A position table cut to the length: the two broadcast only when the cut changed nothing.
-        let is_cut_of = |cut: &Self, whole: &Self| {
-            matches!(cut.as_atom(), Some(Atom::Min(Self::Fixed(2..), inner)) if inner == whole)
-        };
+        let is_cut_of = |cut: &Self, whole: &Self| matches!(cut.as_atom(), Some(Atom::Min(Self::Fixed(2..), inner)) if inner == whole);
         Some(match (self, other) {
             (a, b) if a == b => a.clone(),
             (Self::Fixed(1), size) | (size, Self::Fixed(1)) => size.clone(),
@@ -192,7 +190,8 @@ impl Dim {
             for factor in &factors {
                 atoms.remove(atoms.iter().position(|atom| atom == factor)?);
             }
-            let term = Self::from_terms([Some((atoms, Self::Fixed(multiple).divided_by(&coefficient.into())?.fixed()?))]);
+            let term =
+                Self::from_terms([Some((atoms, Self::Fixed(multiple).divided_by(&coefficient.into())?.fixed()?))]);
             (rest, quotient) = (&rest - &(&term * divisor), &quotient + &term);
         }
         None
@@ -259,9 +258,11 @@ impl ops::Mul for &Dim {
             return a.checked_mul(*b).map_or(Dim::Unknown, Dim::Fixed);
         }
         let Some((a, b)) = self.terms().zip(other.terms()) else { return Dim::Unknown };
-        Dim::from_terms(a.iter().cartesian_product(&b).map(|((left, a), (right, b))| {
-            Some((left.iter().merge(right).cloned().collect(), a.checked_mul(*b)?))
-        }))
+        Dim::from_terms(
+            a.iter()
+                .cartesian_product(&b)
+                .map(|((left, a), (right, b))| Some((left.iter().merge(right).cloned().collect(), a.checked_mul(*b)?))),
+        )
     }
 }
 

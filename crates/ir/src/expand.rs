@@ -36,7 +36,8 @@ impl Builder<'_> {
             Op::Attention(how) => self.attention(how, operands)?,
             Op::Norm(how) => return self.norm(how, &operands[..3], &operands[3..]),
             Op::Embed(how) => {
-                let term = |term: &[Option<Value>]| if term[1].is_some() { self.lookup(term).map(Some) } else { Ok(term[0]) };
+                let term =
+                    |term: &[Option<Value>]| if term[1].is_some() { self.lookup(term).map(Some) } else { Ok(term[0]) };
                 let terms = operands[..12].chunks(4).map(term).collect::<Result<Vec<_>>>()?;
                 return self.norm(how, &terms, &operands[12..]);
             }
@@ -66,7 +67,9 @@ impl Builder<'_> {
         let [table, indices] = present(operands)?;
         let rows = self.apply(Op::Gather(0), &[table, indices])?;
         let mut chosen = |coding: Option<Value>| match coding {
-            Some(each) if self.shape(each)?.iter().any(|size| !size.is(1)) => self.apply(Op::Gather(0), &[each, indices]).map(Some),
+            Some(each) if self.shape(each)?.iter().any(|size| !size.is(1)) => {
+                self.apply(Op::Gather(0), &[each, indices]).map(Some)
+            }
             Some(one) => self.reshape(one, &[]).map(Some),
             None => Ok(None),
         };

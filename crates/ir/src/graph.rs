@@ -78,7 +78,8 @@ impl Graph {
     }
 
     pub(crate) fn infer(&self, op: &Op, operands: &[Option<Value>]) -> Result<Vec<Type>> {
-        let exists = |value: &Value| self.dag.node_weight(value.node).is_some_and(|node| value.result < node.types.len());
+        let exists =
+            |value: &Value| self.dag.node_weight(value.node).is_some_and(|node| value.result < node.types.len());
         ensure!(operands.iter().flatten().all(exists), "an operand does not exist");
         let types = operands.iter().map(|operand| operand.map(|value| &self[value]));
         infer::types(op, &types.pad_using(op.arity().unwrap_or(0), |_| None).collect_vec())
@@ -114,7 +115,9 @@ impl Graph {
     /// The nodes that read a value, each with the position it has among their operands.
     pub fn readers(&self, value: Value) -> impl Iterator<Item = (NodeId, usize)> {
         let edges = self.dag.edges_directed(value.node, Outgoing);
-        edges.filter(move |edge| edge.weight().result == value.result).map(|edge| (edge.target(), edge.weight().operand))
+        edges
+            .filter(move |edge| edge.weight().result == value.result)
+            .map(|edge| (edge.target(), edge.weight().operand))
     }
 
     pub fn inputs(&self) -> impl Iterator<Item = (NodeId, &Port)> {
@@ -151,7 +154,8 @@ impl Graph {
             graph.append(op, &operands, types, origin);
             places[node.index()] = NodeId::new(graph.dag.node_count() - 1);
         }
-        let moved = |(name, value): &(String, Value)| (name.clone(), Value { node: places[value.node.index()], ..*value });
+        let moved =
+            |(name, value): &(String, Value)| (name.clone(), Value { node: places[value.node.index()], ..*value });
         graph.outputs = self.outputs.iter().map(moved).collect();
         graph
     }

@@ -41,7 +41,10 @@ pub fn read(path: &Path) -> Result<Feed> {
         let mut names: Vec<String> = archive.array_names().map(String::from).collect();
         names.sort();
         let mut named = |name: &str| read_array(archive.by_name(name)?.context("it is missing")?);
-        names.into_iter().map(|name| Ok((name.clone(), named(&name).with_context(|| format!("array '{name}'"))?))).collect()
+        names
+            .into_iter()
+            .map(|name| Ok((name.clone(), named(&name).with_context(|| format!("array '{name}'"))?)))
+            .collect()
     };
     read_all().with_context(|| format!("cannot read {} as an .npz file", path.display()))
 }

@@ -30,17 +30,26 @@ pub enum Op {
     /// \[x]
     Transpose(Vec<usize>),
     /// \[x, start, end], with ONNX's clamping.
-    Slice { axis: usize, step: i64 },
+    Slice {
+        axis: usize,
+        step: i64,
+    },
     /// \[x, ...]
     Concat(usize),
     /// \[table, indices]
     Gather(usize),
     /// \[x]. The reduced axes stay, with size 1.
-    Reduce { reduction: Reduction, axes: Range<usize> },
+    Reduce {
+        reduction: Reduction,
+        axes: Range<usize>,
+    },
     /// \[x], along the last axis.
     Softmax,
     /// \[x, weight?, shift?], along the last axis.
-    Normalize { kind: NormKind, epsilon: Real },
+    Normalize {
+        kind: NormKind,
+        epsilon: Real,
+    },
     /// \[a, b], both of rank 2 or more.
     Matmul,
     /// \[a, b, a's zero point?, b's zero point?]. The zero points are constant along the summed axis.

@@ -148,7 +148,8 @@ impl TensorView<'_> {
     pub fn to_tensor(&self) -> Tensor {
         with_element!(self.dtype, |T| Tensor::new::<T>(
             self.shape,
-            bytemuck::try_cast_slice(self.bytes).map_or_else(|_| bytemuck::pod_collect_to_vec(self.bytes), <[T]>::to_vec)
+            bytemuck::try_cast_slice(self.bytes)
+                .map_or_else(|_| bytemuck::pod_collect_to_vec(self.bytes), <[T]>::to_vec)
         ))
     }
 }

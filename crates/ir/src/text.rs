@@ -53,11 +53,15 @@ impl fmt::Display for Graph {
                 writeln!(f, " {}", node.types[0])?;
                 continue;
             }
-            let operands = self.operands(id).into_iter().map(|operand| format!(" {}", operand.map_or("_".into(), show)));
+            let operands =
+                self.operands(id).into_iter().map(|operand| format!(" {}", operand.map_or("_".into(), show)));
             let (attributes, operands) = (attributes(&node.op).unwrap_or_default(), operands.format("").to_string());
             writeln!(f, "{attributes}{} : {}", operands.trim_end_matches(" _"), node.types.iter().format(" "))?;
             if let Op::If(branches) = &node.op {
-                branches.0.iter().try_for_each(|graph| writeln!(f, "    {}", graph.to_string().replace('\n', "\n    ")))?;
+                branches
+                    .0
+                    .iter()
+                    .try_for_each(|graph| writeln!(f, "    {}", graph.to_string().replace('\n', "\n    ")))?;
             }
         }
         self.outputs.iter().try_for_each(|(name, value)| writeln!(f, "output {} {}", name.escape_debug(), show(*value)))
@@ -111,12 +115,15 @@ impl<'a> Parser<'a> {
         };
         self.builder.origin.nodes = [(number as u32, name.into())].into();
         let values = match head {
-            "input" => self.builder.add(Op::Input(Port { name: name.into(), ty: parse_type(rest.first().copied())? }), &[])?,
+            "input" => {
+                self.builder.add(Op::Input(Port { name: name.into(), ty: parse_type(rest.first().copied())? }), &[])?
+            }
             "constant" => {
                 let ty = parse_type(rest.first().copied())?;
                 let shape = ty.fixed_shape().context("a constant has a fixed shape")?;
                 let numbers: Vec<f64> = rest[1..].iter().map(|number| number.parse()).try_collect()?;
-                let listed = || with_element!(ty.dtype, |T| Tensor::vector(numbers.iter().map(|&x| T::from_f64(x)).collect()));
+                let listed =
+                    || with_element!(ty.dtype, |T| Tensor::vector(numbers.iter().map(|&x| T::from_f64(x)).collect()));
                 let tensor = if numbers.is_empty() { fill(&ty) } else { listed().reshaped(&shape)? };
                 self.builder.add(Op::Constant(tensor), &[])?
             }

@@ -34,8 +34,10 @@ impl<'py> Input<'py> {
         }
         let (kind, size) = (array.dtype().kind(), array.dtype().itemsize());
         let kind_of = |dtype: DType| numpy_name(dtype).as_bytes()[0];
-        let dtype = DType::ALL.iter().find(|&&dtype| dtype != DType::BF16 && (kind_of(dtype), dtype.size()) == (kind, size));
-        let dtype = *dtype.ok_or_else(|| PyTypeError::new_err(format!("arrays of {} are not supported", array.dtype())))?;
+        let dtype =
+            DType::ALL.iter().find(|&&dtype| dtype != DType::BF16 && (kind_of(dtype), dtype.size()) == (kind, size));
+        let dtype =
+            *dtype.ok_or_else(|| PyTypeError::new_err(format!("arrays of {} are not supported", array.dtype())))?;
         Ok(Self { shape: array.shape().to_vec(), array, dtype })
     }
 

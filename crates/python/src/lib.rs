@@ -76,12 +76,18 @@ impl InferenceSession {
     }
 
     /// Computes the named outputs, or all of them for None or an empty list.
-    fn run(&self, py: Python, output_names: Option<Vec<String>>, input_feed: &Bound<PyMapping>) -> PyResult<Vec<Py<PyAny>>> {
+    fn run(
+        &self,
+        py: Python,
+        output_names: Option<Vec<String>>,
+        input_feed: &Bound<PyMapping>,
+    ) -> PyResult<Vec<Py<PyAny>>> {
         let mut arrays = vec![];
         for item in input_feed.items()? {
             let (name, value): (String, Bound<PyAny>) = item.extract()?;
             let declared = self.0.inputs().iter().find(|port| port.name == name).map(|port| port.ty.dtype);
-            let array = arrays::Input::new(&value, declared).map_err(|error| Error::new_err(format!("input '{name}': {error}")))?;
+            let array = arrays::Input::new(&value, declared)
+                .map_err(|error| Error::new_err(format!("input '{name}': {error}")))?;
             arrays.push((name, array));
         }
         let inputs: Vec<_> = arrays.iter().map(|(name, array)| (name.as_str(), array.view())).collect();

@@ -21,8 +21,12 @@ pub(crate) fn parse(keywords: Option<&Bound<PyDict>>) -> PyResult<Options> {
             "calibration" => options.calibration = value.extract()?,
             "attention" => options.attention = one_of("attention", &value)?,
             "no_fuse" => options.no_fuse = value.extract()?,
-            "disable_rule" => options.disabled_rules = value.extract().map(|one| vec![one]).or_else(|_| value.extract())?,
-            "threads" => options.cpu.threads = value.extract().map_err(|_| PyValueError::new_err("threads must be 1 or more"))?,
+            "disable_rule" => {
+                options.disabled_rules = value.extract().map(|one| vec![one]).or_else(|_| value.extract())?
+            }
+            "threads" => {
+                options.cpu.threads = value.extract().map_err(|_| PyValueError::new_err("threads must be 1 or more"))?
+            }
             "isa" => options.cpu.isa = value.extract::<String>()?.parse().map_err(PyValueError::new_err)?,
             other => return Err(PyTypeError::new_err(format!("unexpected keyword argument '{other}'"))),
         }

@@ -7,9 +7,9 @@ use anyhow::{Context, Result};
 use itertools::Itertools;
 use qfuse_ir::{Feed, Graph, npz};
 use serde::Serialize;
+use std::fmt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
-use std::fmt;
 
 /// The variants take turns, so that a change in the machine's speed hits all of them.
 const ROUNDS: usize = 5;
@@ -60,13 +60,21 @@ fn variants(path: &Path, options: &Options) -> Result<Vec<(String, Graph)>> {
     }
     let imported = qfuse_import::load(path, &options.cpu)?.graph;
     let exact = Options { quantize: None, calibration: None, attention: None, ..options.clone() };
-    let reduced = options.quantize.map_or_else(|| format!("{} attention", options.attention()), |scheme| scheme.to_string());
+    let reduced =
+        options.quantize.map_or_else(|| format!("{} attention", options.attention()), |scheme| scheme.to_string());
     let precisions = [("f32".into(), &exact)].into_iter().chain(options.approximates().then_some((reduced, options)));
     let forms = [true, false].into_iter().filter(|&no_fuse| no_fuse || !options.no_fuse);
     let variant = |((precision, options), no_fuse): ((String, &Options), bool)| {
-        Ok((format!("{} {precision}", label(no_fuse)), compile_graph(&imported, &Options { no_fuse, ..options.clone() })?.0))
+        Ok((
+            format!("{} {precision}", label(no_fuse)),
+            compile_graph(&imported, &Options { no_fuse, ..options.clone() })?.0,
+        ))
     };
-    precisions.cartesian_product(forms).map(variant).collect::<Result<_>>().with_context(|| format!("cannot compile {}", path.display()))
+    precisions
+        .cartesian_product(forms)
+        .map(variant)
+        .collect::<Result<_>>()
+        .with_context(|| format!("cannot compile {}", path.display()))
 }
 
 fn feeds(inputs: &Inputs, graph: &Graph) -> Result<Vec<Feed>> {
@@ -121,20 +129,35 @@ pub fn bench(path: impl AsRef<Path>, inputs: &Inputs, options: &Options) -> Resu
     let mut variants = vec![];
     for (((name, graph), session), times) in graphs.into_iter().zip(&sessions).zip(times) {
         let ([low, median_ms, high], passes) = (quartiles(times.iter().copied()), profile(session, &feeds)?);
-        let timed = |node| Timed { kernel: Kernel::new(&graph, node), median_ms: quartiles(passes.iter().map(|pass| pass[node.index()]))[1] };
-        let ratios = pass(session)?.into_iter().zip(&reference).map(|((_, got), (_, wanted))| snr_db(&got.to_f64(), &wanted.to_f64()));
+        let timed = |node| Timed {
+            kernel: Kernel::new(&graph, node),
+            median_ms: quartiles(passes.iter().map(|pass| pass[node.index()]))[1],
+        };
+        let ratios = pass(session)?
+            .into_iter()
+            .zip(&reference)
+            .map(|((_, got), (_, wanted))| snr_db(&got.to_f64(), &wanted.to_f64()));
         variants.push(Variant {
             name,
             runs: times.len(),
             median_ms,
             spread_ms: high - low,
             speed_up: baseline / median_ms,
-            snr_db: ratios.map(|db| if db.is_nan() { f64::NEG_INFINITY } else { db }).reduce(f64::min).filter(|&db| db < f64::INFINITY),
+            snr_db: ratios
+                .map(|db| if db.is_nan() { f64::NEG_INFINITY } else { db })
+                .reduce(f64::min)
+                .filter(|&db| db < f64::INFINITY),
             kernels: graph.nodes().filter(|&node| graph[node].op.is_kernel()).map(timed).collect(),
         });
     }
     let inputs = feeds[0].iter().map(|(name, tensor)| format!("{} {tensor:?}", name.escape_debug())).collect();
-    Ok(Bench { isa: options.cpu.isa.to_string(), threads: options.cpu.threads.get(), inputs, batches: feeds.len(), variants })
+    Ok(Bench {
+        isa: options.cpu.isa.to_string(),
+        threads: options.cpu.threads.get(),
+        inputs,
+        batches: feeds.len(),
+        variants,
+    })
 }
 
 impl fmt::Display for Bench {
@@ -144,18 +167,41 @@ impl fmt::Display for Bench {
         let row = |variant: &Variant| {
             let (median, spread) = (format!("{:.3}", variant.median_ms), format!("{:.3}", variant.spread_ms));
             let snr = variant.snr_db.map_or("-".into(), |db| format!("{db:.1}"));
-            [variant.name.clone(), variant.kernels.len().to_string(), median, spread, format!("{:.2}x", variant.speed_up), snr]
+            [
+                variant.name.clone(),
+                variant.kernels.len().to_string(),
+                median,
+                spread,
+                format!("{:.2}x", variant.speed_up),
+                snr,
+            ]
         };
         let header = ["variant", "kernels", "median ms", "spread ms", "speed-up", "SNR dB"];
         writeln!(f, "{}\n", table(header, &[1, 2, 3, 4, 5], self.variants.iter().map(row)))?;
 
         let Some(last) = self.variants.last() else { return Ok(()) };
         let total: f64 = last.kernels.iter().map(|timed| timed.median_ms).sum();
-        let kinds = last.kernels.iter().into_group_map_by(|Timed { kernel, .. }| [&kernel.op, &kernel.precision, &kernel.result]);
-        let sums = kinds.into_iter().map(|(kind, all)| (all.iter().map(|timed| timed.median_ms).sum::<f64>(), all.len(), kind));
+        let kinds = last
+            .kernels
+            .iter()
+            .into_group_map_by(|Timed { kernel, .. }| [&kernel.op, &kernel.precision, &kernel.result]);
+        let sums = kinds
+            .into_iter()
+            .map(|(kind, all)| (all.iter().map(|timed| timed.median_ms).sum::<f64>(), all.len(), kind));
         let rows = sums.sorted_by(|a, b| b.0.total_cmp(&a.0)).map(|(ms, calls, [op, precision, result])| {
-            [op.clone(), precision.clone(), result.clone(), calls.to_string(), format!("{ms:.3}"), format!("{:.1}%", 100.0 * ms / total)]
+            [
+                op.clone(),
+                precision.clone(),
+                result.clone(),
+                calls.to_string(),
+                format!("{ms:.3}"),
+                format!("{:.1}%", 100.0 * ms / total),
+            ]
         });
-        f.write_str(&table([&format!("kernels of {}", last.name), "precision", "result", "calls", "ms", "share"], &[3, 4, 5], rows))
+        f.write_str(&table(
+            [&format!("kernels of {}", last.name), "precision", "result", "calls", "ms", "share"],
+            &[3, 4, 5],
+            rows,
+        ))
     }
 }

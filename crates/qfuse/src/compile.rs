@@ -29,7 +29,8 @@ pub fn load(path: impl AsRef<Path>, options: &Options) -> Result<Model> {
     let path = path.as_ref();
     if !is_compiled(path) {
         let imported = qfuse_import::load(path, &options.cpu)?;
-        let (graph, misses) = compile_graph(&imported.graph, options).with_context(|| format!("cannot compile {}", path.display()))?;
+        let (graph, misses) =
+            compile_graph(&imported.graph, options).with_context(|| format!("cannot compile {}", path.display()))?;
         return Ok(Model { graph, misses, source_hash: imported.source_hash });
     }
     let model = qf::load(path)?;
@@ -39,25 +40,34 @@ pub fn load(path: impl AsRef<Path>, options: &Options) -> Result<Model> {
         "{} is compiled already; quantizing and disabling rules need the ONNX file",
         path.display()
     );
-    Ok(if options.no_fuse { Model { graph: model.graph.unfused(&options.cpu)?, misses: vec![], ..model } } else { model })
+    Ok(if options.no_fuse {
+        Model { graph: model.graph.unfused(&options.cpu)?, misses: vec![], ..model }
+    } else {
+        model
+    })
 }
 
 /// Compiles a graph of plain operators, and says what did not fuse.
 pub fn compile_graph(graph: &Graph, options: &Options) -> Result<(Graph, Vec<Miss>)> {
-    ensure!(options.calibration.is_none() || options.quantize.is_some(), "calibration has no effect without quantization");
+    ensure!(
+        options.calibration.is_none() || options.quantize.is_some(),
+        "calibration has no effect without quantization"
+    );
     let engine = &options.cpu;
     let mut fuser = Fuser::new(engine, &options.disabled_rules)?;
     if options.no_fuse && !options.approximates() {
         return Ok((graph.finished(engine)?, vec![]));
     }
     let mut graph = fuser.recognise(graph)?;
+    // A file that is quantized already keeps its meaning, unless the user asks for another attention.
+    let attention = if qfuse_quantize::is_quantized(&graph) { options.attention } else { Some(options.attention()) };
     if let Some(Quantize::Int8) = options.quantize {
         // Weights that were stored as codes, and that no integer product took, are floats to the quantizer.
         graph = graph.finished(engine)?;
         let statistics = options.calibration.as_deref().map(|folder| calibrate(&graph, folder, options)).transpose()?;
         graph = qfuse_quantize::layers(&graph, statistics.as_ref(), engine)?;
     }
-    if options.attention() == Attention::Int8 {
+    if attention == Some(Attention::Int8) {
         graph = qfuse_quantize::attention(&graph, Products::Int8, engine)?;
     }
     if options.no_fuse {
@@ -67,6 +77,8 @@ pub fn compile_graph(graph: &Graph, options: &Options) -> Result<(Graph, Vec<Mis
 }
 
 fn calibrate(graph: &Graph, folder: &Path, options: &Options) -> Result<Statistics> {
-    let batches = npz::files_in(folder)?.into_iter().map(|path| Ok(Batch { feed: npz::read(&path)?, name: path.display().to_string() }));
+    let batches = npz::files_in(folder)?
+        .into_iter()
+        .map(|path| Ok(Batch { feed: npz::read(&path)?, name: path.display().to_string() }));
     Statistics::collect(graph, batches, &options.cpu)
 }

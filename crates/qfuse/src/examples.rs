@@ -27,18 +27,23 @@ fn table_size(graph: &Graph, indices: Value) -> Option<usize> {
 pub fn generate(graph: &Graph, dims: &[(String, usize)]) -> Result<Feed> {
     let mut sizes: HashMap<&str, usize> = HashMap::new();
     for (axis, size) in graph.inputs().flat_map(|(_, port)| port.ty.shape.iter().flatten().enumerate()) {
-        size.as_symbol().into_iter().for_each(|name| _ = sizes.entry(name).or_insert(if axis == 0 { 1 } else { OTHER_AXES }));
+        size.as_symbol()
+            .into_iter()
+            .for_each(|name| _ = sizes.entry(name).or_insert(if axis == 0 { 1 } else { OTHER_AXES }));
     }
     for (name, size) in dims {
         let known = sizes.keys().sorted().join("', '");
-        *sizes.get_mut(name.as_str()).with_context(|| format!("the model has no open axis '{name}'; it has '{known}'"))? = *size;
+        *sizes
+            .get_mut(name.as_str())
+            .with_context(|| format!("the model has no open axis '{name}'; it has '{known}'"))? = *size;
     }
     let mut random = fastrand::Rng::with_seed(0);
     let mut feed = Feed::new();
     for (node, port) in graph.inputs() {
         let size = |size: &Dim| size.size().or_else(|| Some(sizes[&**size.as_symbol()?]));
         let shape = port.ty.shape.as_ref().and_then(|shape| shape.iter().map(size).collect::<Option<Vec<usize>>>());
-        let shape = shape.with_context(|| format!("input '{}' has no declared shape, so none can be made for it", port.name))?;
+        let shape = shape
+            .with_context(|| format!("input '{}' has no declared shape, so none can be made for it", port.name))?;
         let count = shape.iter().fold(1usize, |count, &size| count.saturating_mul(size));
         ensure!(count <= MOST_ELEMENTS, "input '{}' would have more than {MOST_ELEMENTS} elements", port.name);
         let table = table_size(graph, graph.results(node)[0]);
@@ -47,7 +52,8 @@ pub fn generate(graph: &Graph, dims: &[(String, usize)]) -> Result<Feed> {
             Some(rows) => random.usize(..rows.max(1)) as f64,
             None => 1.0,
         };
-        let tensor = with_element!(port.ty.dtype, |T| Tensor::new(&shape, (0..count).map(|_| T::from_f64(draw())).collect()));
+        let tensor =
+            with_element!(port.ty.dtype, |T| Tensor::new(&shape, (0..count).map(|_| T::from_f64(draw())).collect()));
         feed.push((port.name.clone(), tensor));
     }
     Ok(feed)

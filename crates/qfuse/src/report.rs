@@ -43,7 +43,10 @@ impl Kernel {
             Op::Norm(_) if has_second_term => ("residual-norm".into(), ends),
             Op::Norm(_) | Op::Normalize { .. } => ("norm".into(), ends),
             Op::Embed(_) => ("embedding-norm".into(), ends),
-            op => (String::from(op.name()), *op == Op::MatmulInteger || op.is_kernel() && node.types[0].dtype.is_byte_integer()),
+            op => (
+                String::from(op.name()),
+                *op == Op::MatmulInteger || op.is_kernel() && node.types[0].dtype.is_byte_integer(),
+            ),
         };
         Self {
             op: if ends { op + "-int8" } else { op },
@@ -57,7 +60,8 @@ impl Kernel {
 
 fn kernels(graph: &Graph) -> Vec<Kernel> {
     let with_nested = |node: NodeId| {
-        let nested = if let Op::If(branches) = &graph[node].op { branches.0.iter().flat_map(kernels).collect() } else { vec![] };
+        let nested =
+            if let Op::If(branches) = &graph[node].op { branches.0.iter().flat_map(kernels).collect() } else { vec![] };
         std::iter::once(Kernel::new(graph, node)).chain(nested)
     };
     graph.nodes().filter(|&node| graph[node].op.is_kernel()).flat_map(with_nested).collect()
@@ -88,9 +92,23 @@ fn brief(nodes: &[String]) -> String {
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let kernel = |(index, kernel): (usize, &Kernel)| {
-            [index.to_string(), kernel.op.clone(), kernel.precision.clone(), kernel.result.clone(), brief(&kernel.nodes)]
+            [
+                index.to_string(),
+                kernel.op.clone(),
+                kernel.precision.clone(),
+                kernel.result.clone(),
+                brief(&kernel.nodes),
+            ]
         };
-        writeln!(f, "{}\n", table(["#", "kernel", "precision", "result", "ONNX nodes"], &[0], self.kernels.iter().enumerate().map(kernel)))?;
+        writeln!(
+            f,
+            "{}\n",
+            table(
+                ["#", "kernel", "precision", "result", "ONNX nodes"],
+                &[0],
+                self.kernels.iter().enumerate().map(kernel)
+            )
+        )?;
         if !self.rules.is_empty() {
             let rules = self.rules.iter().map(|(rule, kernels)| [rule.clone(), kernels.to_string()]);
             writeln!(f, "{}\n", table(["rule", "kernels"], &[1], rules))?;

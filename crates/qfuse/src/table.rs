@@ -1,7 +1,11 @@
 use comfy_table::{CellAlignment, Table, presets};
 
 /// Plain aligned columns, of which those in `numeric` are set to the right.
-pub(crate) fn table<const N: usize>(header: [&str; N], numeric: &[usize], rows: impl IntoIterator<Item = [String; N]>) -> String {
+pub(crate) fn table<const N: usize>(
+    header: [&str; N],
+    numeric: &[usize],
+    rows: impl IntoIterator<Item = [String; N]>,
+) -> String {
     let mut table = Table::new();
     // Names come from the model, and must not reach a terminal as control characters.
     let printable = |cell: String| cell.replace(char::is_control, "\u{fffd}");

@@ -49,7 +49,9 @@ impl Statistics {
         let factors = |(x, channels): (&Value, &Vec<f32>)| {
             let mut rows = vec![0f32; channels.len()];
             for matrix in &readers[x] {
-                rows.iter_mut().zip(weights::rows(matrix)).for_each(|(largest, row)| *largest = largest.max(weights::largest(row)));
+                rows.iter_mut()
+                    .zip(weights::rows(matrix))
+                    .for_each(|(largest, row)| *largest = largest.max(weights::largest(row)));
             }
             let pairs = floored(&rows)?.into_iter().zip(floored(channels)?);
             let factors = pairs.map(|(row, channel)| row.sqrt() / channel.sqrt()).collect_vec();

@@ -25,7 +25,14 @@ const SMALLEST_TABLE_SHARE: f64 = 0.05;
 fn float_layer(graph: &Graph, node: NodeId) -> Option<(Value, &Tensor)> {
     let operands = matches!(graph[node].op, Op::Linear(_)).then(|| graph.operands(node))?;
     let weights = graph.constant(operands[1]?).filter(|weights| weights.dtype() == DType::F32)?;
-    ((1..=DEEPEST).contains(&weights.shape()[0]) && weights.shape()[1] >= FEWEST_COLUMNS).then_some((operands[0]?, weights))
+    ((1..=DEEPEST).contains(&weights.shape()[0]) && weights.shape()[1] >= FEWEST_COLUMNS)
+        .then_some((operands[0]?, weights))
+}
+
+/// Whether some of a graph's recognised layers multiply integers.
+pub fn is_quantized(graph: &Graph) -> bool {
+    let layers = graph.nodes().filter(|&node| matches!(graph[node].op, Op::Linear(_)));
+    layers.filter_map(|node| graph.operands(node)[0]).any(|x| graph[x].dtype != DType::F32)
 }
 
 struct Quantizer<'a> {
@@ -50,7 +57,13 @@ pub fn layers(graph: &Graph, statistics: Option<&Statistics>, engine: &dyn Engin
 }
 
 impl Quantizer<'_> {
-    fn node(&mut self, builder: &mut Builder, node: NodeId, op: Op, mut operands: Vec<Option<Value>>) -> Result<Values> {
+    fn node(
+        &mut self,
+        builder: &mut Builder,
+        node: NodeId,
+        op: Op,
+        mut operands: Vec<Option<Value>>,
+    ) -> Result<Values> {
         if let Some((x, weights)) = float_layer(self.graph, node) {
             let smoothing = self.smoothing.get(&x).cloned();
             let [codes, scales] = self.codes(builder, weights, false, smoothing.clone())?;
@@ -69,14 +82,22 @@ impl Quantizer<'_> {
         };
         for lookup in operands.chunks_mut(4).take(lookups).filter(|lookup| lookup[1].is_some()) {
             let table = lookup[0].and_then(|table| builder.constant(table)).cloned();
-            if let Some(table) = table.filter(|table| table.dtype() == DType::F32 && table.count() > self.smallest_table) {
+            if let Some(table) =
+                table.filter(|table| table.dtype() == DType::F32 && table.count() > self.smallest_table)
+            {
                 [lookup[0], lookup[2]] = self.codes(builder, &table, true, None)?.map(Some);
             }
         }
         builder.add(op, &operands)
     }
 
-    fn codes(&mut self, builder: &mut Builder, floats: &Tensor, is_table: bool, smoothing: Option<Tensor>) -> Result<[Value; 2]> {
+    fn codes(
+        &mut self,
+        builder: &mut Builder,
+        floats: &Tensor,
+        is_table: bool,
+        smoothing: Option<Tensor>,
+    ) -> Result<[Value; 2]> {
         let key = (floats.clone(), is_table, smoothing);
         if !self.done.contains_key(&key) {
             let coded = if is_table { weights::by_row(floats) } else { weights::by_column(floats, key.2.as_ref()) };

@@ -39,7 +39,8 @@ pub(crate) fn by_row(table: &Tensor) -> Result<[Tensor; 2]> {
 /// Codes and a scale for each column, after dividing each row by what multiplies its activations.
 pub(crate) fn by_column(weights: &Tensor, smoothing: Option<&Tensor>) -> Result<[Tensor; 2]> {
     let smoothing = smoothing.map(|factors| factors.values::<f32>().context("smoothing is in f32")).transpose()?;
-    let smoothed = || rows(weights).enumerate().map(|(index, row)| (row, smoothing.map_or(1.0, |factors| factors[index].recip())));
+    let smoothed =
+        || rows(weights).enumerate().map(|(index, row)| (row, smoothing.map_or(1.0, |factors| factors[index].recip())));
     let mut columns = vec![0f32; weights.shape()[1]];
     for (row, factor) in smoothed() {
         columns.iter_mut().zip(row).for_each(|(largest, value)| *largest = larger(*largest, value * factor));

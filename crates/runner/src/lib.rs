@@ -71,7 +71,9 @@ enum Command {
 
 pub fn main() -> ExitCode {
     let Command::Run { files, cpu } = Command::parse();
-    exit(std::env::current_exe().context("cannot find this program's own file").and_then(|own| {
-        files.run(&own, || Session::new(&qf::load(&own)?.graph, cpu.cpu()?))
-    }))
+    exit(
+        std::env::current_exe()
+            .context("cannot find this program's own file")
+            .and_then(|own| files.run(&own, || Session::new(&qf::load(&own)?.graph, cpu.cpu()?))),
+    )
 }

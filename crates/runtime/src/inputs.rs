@@ -16,7 +16,8 @@ pub(crate) fn bind<'a>(ports: &[Port], given: &[(&str, TensorView<'a>)]) -> Resu
     let mut inputs = Inputs::new();
     for port in ports {
         let found = given.iter().find(|(name, _)| *name == port.name);
-        let (_, view) = found.with_context(|| format!("input '{}' is missing; the model takes '{}'", port.name, expected()))?;
+        let (_, view) =
+            found.with_context(|| format!("input '{}' is missing; the model takes '{}'", port.name, expected()))?;
         inputs.push(*view);
         check(port, *view, ports, &inputs).with_context(|| format!("input '{}'", port.name))?;
     }
@@ -38,7 +39,11 @@ fn check(port: &Port, view: TensorView, ports: &[Port], bound: &[TensorView]) ->
     );
     for (dim, &size) in shape.iter().zip(view.shape) {
         if let Some((first, earlier)) = dim.as_symbol().and_then(|name| symbol(ports, bound, name)) {
-            ensure!(size == earlier, "its axis '{dim}' has size {size}, but in input '{}' it has {earlier}", first.name);
+            ensure!(
+                size == earlier,
+                "its axis '{dim}' has size {size}, but in input '{}' it has {earlier}",
+                first.name
+            );
         }
     }
     Ok(())
@@ -47,7 +52,8 @@ fn check(port: &Port, view: TensorView, ports: &[Port], bound: &[TensorView]) ->
 /// The first input that has an axis of this name, and that axis's size.
 pub(crate) fn symbol<'a>(ports: &'a [Port], inputs: &[TensorView], name: &str) -> Option<(&'a Port, usize)> {
     ports.iter().zip(inputs).find_map(|(port, view)| {
-        let axis = port.ty.shape.as_ref()?.iter().position(|dim| dim.as_symbol().is_some_and(|symbol| &**symbol == name))?;
+        let axis =
+            port.ty.shape.as_ref()?.iter().position(|dim| dim.as_symbol().is_some_and(|symbol| &**symbol == name))?;
         Some((port, *view.shape.get(axis)?))
     })
 }

@@ -41,7 +41,8 @@ impl Plan {
                 steps.push(index);
                 for (position, &value) in step.operands.iter().flatten().enumerate() {
                     let is_view = step.op == Op::Reshape && position == 0;
-                    last_use[value] = last_use[value].max(if is_view { last_use[step.results.start] } else { Some(index) });
+                    last_use[value] =
+                        last_use[value].max(if is_view { last_use[step.results.start] } else { Some(index) });
                 }
             }
         }
@@ -78,7 +79,8 @@ impl Plan {
         }
 
         let follows = |step: &Step| {
-            let is_known = |value: usize| program.types[value].elements.as_ref().is_some_and(|all| all.iter().all(Dim::is_known));
+            let is_known =
+                |value: usize| program.types[value].elements.as_ref().is_some_and(|all| all.iter().all(Dim::is_known));
             step.branches.is_empty() && step.operands[step.op.size_operands()].iter().flatten().copied().all(is_known)
         };
         let shapes_follow_inputs = steps.iter().all(|&index| follows(&program.steps[index]));

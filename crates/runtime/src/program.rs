@@ -48,7 +48,8 @@ impl Program {
                 }
                 op => op.clone(),
             };
-            let operands = graph.operands(id).into_iter().map(|operand| operand.map(|value| number(&steps, value))).collect();
+            let operands =
+                graph.operands(id).into_iter().map(|operand| operand.map(|value| number(&steps, value))).collect();
             let results = types.len()..types.len() + node.types.len();
             types.extend(node.types.iter().cloned());
             steps.push(Step { op, origin: node.origin.clone(), operands, results, branches });
@@ -56,7 +57,11 @@ impl Program {
         Ok(Self {
             isa,
             inputs: graph.inputs().map(|(_, port)| port.clone()).collect(),
-            outputs: graph.outputs.iter().map(|(name, value)| Port { name: name.clone(), ty: graph[*value].clone() }).collect(),
+            outputs: graph
+                .outputs
+                .iter()
+                .map(|(name, value)| Port { name: name.clone(), ty: graph[*value].clone() })
+                .collect(),
             output_values: graph.outputs.iter().map(|(_, value)| number(&steps, *value)).collect(),
             steps,
             types,

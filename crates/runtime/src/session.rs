@@ -54,9 +54,18 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 
 impl Session {
     pub fn new(graph: &Graph, cpu: Cpu) -> Result<Self> {
-        ensure!(cpu.threads.get() <= MOST_THREADS, "{} threads were asked for; the limit is {MOST_THREADS}", cpu.threads);
+        ensure!(
+            cpu.threads.get() <= MOST_THREADS,
+            "{} threads were asked for; the limit is {MOST_THREADS}",
+            cpu.threads
+        );
         let threads = Threads::new(cpu.threads.get())?;
-        Ok(Self { program: Program::new(graph, cpu.isa, &threads)?, threads, plans: Mutex::default(), idle: Mutex::default() })
+        Ok(Self {
+            program: Program::new(graph, cpu.isa, &threads)?,
+            threads,
+            plans: Mutex::default(),
+            idle: Mutex::default(),
+        })
     }
 
     pub fn inputs(&self) -> &[Port] {
@@ -81,7 +90,12 @@ impl Session {
     }
 
     /// Like [`Self::run_views`], but lends each output to `take` and so, once warm, allocates nothing.
-    pub fn run_with(&self, inputs: &[(&str, TensorView)], outputs: Option<&[&str]>, take: impl FnMut(TensorView)) -> Result<()> {
+    pub fn run_with(
+        &self,
+        inputs: &[(&str, TensorView)],
+        outputs: Option<&[&str]>,
+        take: impl FnMut(TensorView),
+    ) -> Result<()> {
         self.call(inputs, outputs, None, take)
     }
 

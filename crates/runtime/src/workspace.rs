@@ -140,7 +140,12 @@ impl Arena {
     fn new(program: &Program) -> Self {
         let fixed = |ty: &qfuse_ir::Type| Size::new(ty.dtype, ty.shape.clone()?).ok();
         let sizes = program.types.iter().map(|ty| fixed(ty).unwrap_or_default()).collect();
-        Self { values: Values { sizes, slots: vec![] }, staging: Buffer::default(), sized_for: None, nested: HashMap::new() }
+        Self {
+            values: Values { sizes, slots: vec![] },
+            staging: Buffer::default(),
+            sized_for: None,
+            nested: HashMap::new(),
+        }
     }
 
     fn run(&mut self, run: &Run, mut times: Option<&mut [Duration]>) -> Result<()> {
@@ -204,7 +209,8 @@ impl Arena {
 
     fn branch(&mut self, run: &Run, index: usize) -> Result<()> {
         let step = &run.program.steps[index];
-        let operands: Vec<TensorView> = step.operands.iter().flatten().map(|&value| self.values.view(run, value)).collect();
+        let operands: Vec<TensorView> =
+            step.operands.iter().flatten().map(|&value| self.values.view(run, value)).collect();
         ensure!(operands[0].bytes.len() == 1, "its condition has shape {}", show_shape(operands[0].shape));
         let taken = usize::from(operands[0].bytes[0] == 0);
         let (program, plan) = &step.branches[taken];

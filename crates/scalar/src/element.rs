@@ -53,4 +53,10 @@ macro_rules! element {
 element!(u8 U8, i8 I8, u16 U16, i16 I16, u32 U32, i32 I32, i64 I64, f32 F32, f64 F64);
 element!(f16, F16, |own| f32::from(own), |value| f16::from_f32(value), f16::from_f64(value as f64));
 element!(bf16, BF16, |own| f32::from(own), |value| bf16::from_f32(value), bf16::from_f64(value as f64));
-element!(Flag, Bool, |own| u8::from(own.0 != 0), |value| Flag(u8::from(value != 0.0)), Flag(u8::from(value as f64 != 0.0)));
+element!(
+    Flag,
+    Bool,
+    |own| u8::from(own.0 != 0),
+    |value| Flag(u8::from(value != 0.0)),
+    Flag(u8::from(value as f64 != 0.0))
+);

@@ -10,7 +10,12 @@ pub enum Products {
     /// The weights are rounded to 255 levels before they are normalised.
     Int8,
     /// Codes under given scales. The probabilities are rounded after they are normalised.
-    Static { query: Affine, key: Affine, value: Affine, probability: Affine },
+    Static {
+        query: Affine,
+        key: Affine,
+        value: Affine,
+        probability: Affine,
+    },
 }
 
 impl Products {

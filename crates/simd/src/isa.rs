@@ -1,7 +1,7 @@
 use crate::Simd;
+use crate::portable::Portable;
 #[cfg(target_arch = "x86_64")]
 use crate::{avx2::Avx2, avx512::Avx512Vnni};
-use crate::portable::Portable;
 use std::{fmt, str::FromStr};
 
 /// An instruction set that this processor has.

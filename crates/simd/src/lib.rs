@@ -57,8 +57,13 @@ pub trait Simd: Copy + Send + Sync {
     /// `a * 2^n` for whole `n` up to 127. Below -126 the result may be flushed to zero.
     fn scale(self, a: Self::Register, n: Self::Register) -> Self::Register;
     /// `if a < b { then } else { otherwise }`
-    fn select_less(self, a: Self::Register, b: Self::Register, then: Self::Register, otherwise: Self::Register)
-    -> Self::Register;
+    fn select_less(
+        self,
+        a: Self::Register,
+        b: Self::Register,
+        then: Self::Register,
+        otherwise: Self::Register,
+    ) -> Self::Register;
 
     /// Rounds to `i32`, halves to even. The result is unspecified outside its range.
     fn to_int(self, a: Self::Register) -> Self::Register;

@@ -43,7 +43,9 @@ pub(super) fn rules() -> Vec<Rule> {
         rule("qop-attention", qdq, |m| static_products(m).and_then(|products| attention(m, products, 1.0)))
             .mentioned(Mention::Always),
         rule("qop-attention", qop, |m| {
-            let products @ Products::Static { query, key, value, probability } = static_products(m)? else { return None };
+            let products @ Products::Static { query, key, value, probability } = static_products(m)? else {
+                return None;
+            };
             let matches_scales = m.is_near("?output", probability.scale.0 * value.scale.0);
             m.demand(matches_scales, "its last factor is not the product of the scales of probabilities and values")?;
             attention(m, products, (query.scale.0 * key.scale.0).recip())
@@ -79,8 +81,11 @@ fn masks() -> Vec<Rule> {
 
 fn static_products(m: &mut Match) -> Option<Products> {
     let coding = |part: &str| {
-        let [dtype, scale, zero, offset] = ["type", "scale", "zero", "offset"].map(|name| m.id(&*format!("?{part}{name}")));
-        let (Op::Quantize(dtype), scale, zero) = (m.op(dtype)?, m.number(scale)?, m.number_or(zero, 0.0)?) else { return None };
+        let [dtype, scale, zero, offset] =
+            ["type", "scale", "zero", "offset"].map(|name| m.id(&*format!("?{part}{name}")));
+        let (Op::Quantize(dtype), scale, zero) = (m.op(dtype)?, m.number(scale)?, m.number_or(zero, 0.0)?) else {
+            return None;
+        };
         require(dtype.is_byte_integer() && scale.is_normal() && m.number_or(offset, 0.0)? == zero)?;
         Some(Affine { scale: scale.into(), zero: zero as i32, signed: dtype == DType::I8 })
     };
@@ -96,10 +101,23 @@ fn attention(m: &mut Match, products: Products, factor: f32) -> Option<Id> {
     m.demand(m.number_or("?undefined", 0.0) == Some(0.0), "undefined rows are not replaced by zero")?;
     let [q, k, v] = ["?q", "?k", "?v"].map(|operand| m.rank(operand).map(View::whole));
     let zero_undefined_rows = m.has("?undefined");
-    let how = Attention { scale: scale?.into(), products, views: [q?, k?, v?], merge_heads: false, zero_undefined_rows, ending: None };
+    let how = Attention {
+        scale: scale?.into(),
+        products,
+        views: [q?, k?, v?],
+        merge_heads: false,
+        zero_undefined_rows,
+        ending: None,
+    };
     // The mask may repeat along queries and keys, but must not be what gives the scores more of either.
     let (queries, keys) = (m.shape("?q")?.iter().nth_back(1)?, m.shape("?k")?.last()?);
-    let widens = m.shape("?mask").unwrap_or_default().iter().rev().zip([keys, queries]).any(|(own, size)| size.is(1) && !own.is(1));
+    let widens = m
+        .shape("?mask")
+        .unwrap_or_default()
+        .iter()
+        .rev()
+        .zip([keys, queries])
+        .any(|(own, size)| size.is(1) && !own.is(1));
     m.demand(!widens, "its mask has more queries or keys than its scores")?;
     m.add(Op::Attention(how), &["?q", "?k", "?v", "?mask"])
 }

@@ -27,7 +27,8 @@ fn link() -> String {
 
 pub(super) fn rules() -> Vec<Rule> {
     let (mut rules, link) = (vec![rule("chain", ["(cast ?to ?x0)"], |m| extend(m, None))], link());
-    let mut add = |spellings: Vec<String>, step: Step| rules.push(rule("chain", spellings, move |m| extend(m, Some(step))));
+    let mut add =
+        |spellings: Vec<String>, step: Step| rules.push(rule("chain", spellings, move |m| extend(m, Some(step))));
     for &op in Unary::ALL {
         let name = Op::Unary(op).name();
         add(vec![format!("({name} ?x0)"), format!("({name} {link})")], Step::Unary(op));

@@ -15,7 +15,8 @@ const PRODUCERS: [(&str, &str, usize); 4] = [
 ];
 
 pub(super) fn rules() -> Vec<Rule> {
-    let mut rules = vec![rule("residual-norm-int8", ["(normalize ?how ?a ?weight ?shift)"], |m| Some(norm::of_terms(m)?[0]))];
+    let mut rules =
+        vec![rule("residual-norm-int8", ["(normalize ?how ?a ?weight ?shift)"], |m| Some(norm::of_terms(m)?[0]))];
     for (name, producer, arity) in PRODUCERS {
         let operands = variables("x", arity);
         let body = format!("({producer} ?how {})", operands.join(" "));
@@ -27,7 +28,9 @@ pub(super) fn rules() -> Vec<Rule> {
         ];
         for (spelling, ending) in quantizers {
             let operands = operands.clone();
-            rules.push(rule(name, [spelling], move |m| end(m, &borrowed(&operands), ending.or_else(|| static_ending(m))?)));
+            rules.push(rule(name, [spelling], move |m| {
+                end(m, &borrowed(&operands), ending.or_else(|| static_ending(m))?)
+            }));
         }
     }
     rules
@@ -42,7 +45,8 @@ fn static_ending(m: &Match) -> Option<Ending> {
 /// One kernel gives the results of both, so that other readers of the floats need no second copy of the producer.
 fn end(m: &mut Match, operands: &[&str], ending: Ending) -> Option<Id> {
     let (op, extra) = (m.op("?how")?, &["?first", "?second"][..ending.op().arity()? - 1]);
-    let (producer, fused) = (m.add(op.clone(), operands)?, m.add(op.with_ending(Some(ending))?, &[operands, extra].concat())?);
+    let (producer, fused) =
+        (m.add(op.clone(), operands)?, m.add(op.with_ending(Some(ending))?, &[operands, extra].concat())?);
     let before = [m.results(producer), m.results(m.root)].concat();
     before.into_iter().zip(m.results(fused)).try_for_each(|(before, after)| m.equate(before, after))?;
     Some(m.root)

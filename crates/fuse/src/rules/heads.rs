@@ -7,7 +7,11 @@ use qfuse_ir::{Op, Products};
 const OPERANDS: [&str; 4] = ["?q", "?k", "?v", "?mask"];
 
 /// A rule for each of q, k and v being `spelling`. `absorb` changes the attention so that it can read `?x` instead.
-fn for_each_operand(name: &'static str, spelling: &str, absorb: fn(&mut Match, &mut Attention, usize) -> Option<()>) -> [Rule; 3] {
+fn for_each_operand(
+    name: &'static str,
+    spelling: &str,
+    absorb: fn(&mut Match, &mut Attention, usize) -> Option<()>,
+) -> [Rule; 3] {
     [0, 1, 2].map(|index| {
         let (mut before, mut after) = (OPERANDS, OPERANDS);
         (before[index], after[index]) = (spelling, "?x");
@@ -37,7 +41,7 @@ pub(super) fn rules() -> Vec<Rule> {
         let [tokens @ .., count, width] = m.shape(split)? else { return None };
         require(how.views[index].heads.is_none())?;
         how.views[index].heads = Some(Heads { first_column: 0, count: count.size()?, width: width.size()? });
-        let whole = m.to_shape(Op::Reshape, "?x", &[tokens, &[count * width]].concat())?;
+        let whole = m.shaped(Op::Reshape, "?x", &[tokens, &[count * width]].concat())?;
         m.bind("?x", whole);
         Some(())
     });
@@ -54,6 +58,7 @@ pub(super) fn rules() -> Vec<Rule> {
         let merged = m.add(Op::Attention(Attention { merge_heads: true, ..how }), &OPERANDS)?;
         if m.same_shape(merged, m.root) { Some(merged) } else { m.add(Op::Reshape, &[merged, m.id("?shape")]) }
     });
-    let scales = ["(mul ?x ?factor)", "(mul ?factor ?x)"].map(|spelling| for_each_operand("attention-scale", spelling, scale));
+    let scales =
+        ["(mul ?x ?factor)", "(mul ?factor ?x)"].map(|spelling| for_each_operand("attention-scale", spelling, scale));
     scales.into_iter().chain([transposes, splits, slices]).flatten().chain([merge]).collect()
 }

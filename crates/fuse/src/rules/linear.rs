@@ -18,9 +18,12 @@ fn linear(m: &mut Match, activation: Option<Unary>) -> Option<Id> {
         let row = m.row(operand, m.width("?w")?)?;
         m.bind(operand, row);
     }
-    let is_per_row = |operand| m.is_single(operand) || m.shape(operand).zip(m.shape("?x")).is_some_and(|(own, x)| {
-        own.len() == x.len() && own.iter().zip(x).rev().skip(1).all(|(a, b)| a.same(b))
-    });
+    let is_per_row = |operand| {
+        m.is_single(operand)
+            || m.shape(operand)
+                .zip(m.shape("?x"))
+                .is_some_and(|(own, x)| own.len() == x.len() && own.iter().zip(x).rev().skip(1).all(|(a, b)| a.same(b)))
+    };
     require(is_per_row("?xs") && is_per_row("?xz"))?;
     m.add(Op::Linear(Linear { activation, ending: None }), &OPERANDS)
 }
@@ -37,7 +40,8 @@ pub(super) fn rules() -> Vec<Rule> {
         "(mul (linear ?how ?x ?w _ _ _ ?xz ?ws ?wz) ?xs)",
         "(mul (linear ?how ?x ?w _ _ ?xs ?xz _ ?wz) ?ws)",
     ];
-    let parts = ["q", "k", "v"].map(|part| format!("(linear ?how ?x ?{part}w ?{part}bias _ ?xs ?xz ?{part}ws ?{part}wz)"));
+    let parts =
+        ["q", "k", "v"].map(|part| format!("(linear ?how ?x ?{part}w ?{part}bias _ ?xs ?xz ?{part}ws ?{part}wz)"));
     let mut rules = vec![
         rule("linear", ["(matmul ?x ?w)"], |m| linear(m, None)),
         rule("linear", ["(cast ?to (matmul-integer ?x ?w ?xz ?wz))"], |m| {
@@ -79,7 +83,11 @@ fn merge_qkv(m: &mut Match) -> Option<Id> {
         let mut rows = parts(m, operand);
         if rows.iter().any(|&row| m.has(row)) {
             for (row, &width) in rows.iter_mut().zip(&widths).filter(|_| operand == "bias") {
-                *row = if m.has(*row) { *row } else { m.add(Op::Constant(Tensor::vector(vec![0f32; width])), &[] as &[Id])? };
+                *row = if m.has(*row) {
+                    *row
+                } else {
+                    m.add(Op::Constant(Tensor::vector(vec![0f32; width])), &[] as &[Id])?
+                };
             }
             let joined = m.add(Op::Concat(0), &rows)?;
             m.bind(&format!("?{operand}"), joined);

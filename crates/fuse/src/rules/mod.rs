@@ -21,9 +21,23 @@ fn stage<const N: usize>(topics: [fn() -> Vec<Rule>; N]) -> Vec<Rule> {
 /// The stages before quantization.
 pub(crate) fn recognising() -> Vec<Vec<Rule>> {
     vec![
-        stage([normalise::commuting, normalise::rules, quantized::rules, norm::rules, activation::rules, attention::rules]),
+        stage([
+            normalise::commuting,
+            normalise::rules,
+            quantized::rules,
+            norm::rules,
+            activation::rules,
+            attention::rules,
+        ]),
         stage([heads::rules]),
-        stage([normalise::commuting, linear::rules, norm::residual_rules, embedding::rules]),
+        stage([
+            normalise::commuting,
+            quantized::rules,
+            quantized::product_rules,
+            linear::rules,
+            norm::residual_rules,
+            embedding::rules,
+        ]),
     ]
 }
 

@@ -8,7 +8,9 @@ use qfuse_ir::{NormKind, Op, Reduction};
 fn spelled_out(name: &'static str, kind: NormKind, centred: &str) -> Rule {
     let spelling = format!("(div {centred} (sqrt (add (reduce ?mean (mul {centred} {centred})) ?epsilon)))");
     rule(name, [spelling], move |m| {
-        let (Op::Reduce { reduction: Reduction::Mean, axes }, rank) = (m.op("?mean")?, m.rank("?x")?) else { return None };
+        let (Op::Reduce { reduction: Reduction::Mean, axes }, rank) = (m.op("?mean")?, m.rank("?x")?) else {
+            return None;
+        };
         m.demand(axes.start + 1 == rank, "its mean is not over the last axis alone")?;
         let epsilon = m.number("?epsilon");
         m.demand(epsilon.is_some(), "its epsilon is not one constant")?;
@@ -43,7 +45,8 @@ pub(super) fn residual_rules() -> Vec<Rule> {
     let with_sum = |sum: &'static str| {
         rule("residual-norm", [format!("(normalize ?how {sum} ?weight ?shift)")], move |m| {
             let width = m.shape(m.root)?.last()?;
-            let is_whole_row = |term| !m.has(term) || m.shape(term).and_then(<[_]>::last).is_some_and(|own| own.same(width));
+            let is_whole_row =
+                |term| !m.has(term) || m.shape(term).and_then(<[_]>::last).is_some_and(|own| own.same(width));
             require(["?a", "?b", "?c"].into_iter().all(is_whole_row))?;
             let (results, sum) = (of_terms(m)?, m.build(sum)?);
             m.equate(sum, results[1])?;

@@ -24,7 +24,9 @@ pub(super) fn rules() -> Vec<Rule> {
             m.bind("?factor", factor);
             in_f32(m, "(mul ?x ?factor)")
         }),
-        rule("reciprocal", ["(div ?one ?x)"], |m| require(m.number("?one")? == 1.0).and_then(|()| in_f32(m, "(reciprocal ?x)"))),
+        rule("reciprocal", ["(div ?one ?x)"], |m| {
+            require(m.number("?one")? == 1.0).and_then(|()| in_f32(m, "(reciprocal ?x)"))
+        }),
         rule("reciprocal", ["(mul ?a (reciprocal (sqrt ?x)))"], |m| in_f32(m, "(div ?a (sqrt ?x))")),
         rule("small-power", ["(pow ?x ?power)"], |m| match m.number("?power")? {
             2.0 => in_f32(m, "(mul ?x ?x)"),
@@ -46,12 +48,20 @@ pub(super) fn rules() -> Vec<Rule> {
             m.same_shape(swapped, m.root).then_some(swapped)
         }),
         rule("sink-expand", ["(cast ?to (expand ?x ?shape))"], |m| expanded(m, "(cast ?to ?x)")),
-        rule("sink-expand", ["(where (expand ?c ?shape) ?a ?b)", "(where ?c (expand ?a ?shape) ?b)", "(where ?c ?a (expand ?b ?shape))"], |m| {
-            expanded(m, "(where ?c ?a ?b)")
-        }),
+        rule(
+            "sink-expand",
+            [
+                "(where (expand ?c ?shape) ?a ?b)",
+                "(where ?c (expand ?a ?shape) ?b)",
+                "(where ?c ?a (expand ?b ?shape))",
+            ],
+            |m| expanded(m, "(where ?c ?a ?b)"),
+        ),
     ];
     for name in Unary::ALL.iter().map(|&op| Op::Unary(op).name()) {
-        rules.push(rule("sink-expand", [format!("({name} (expand ?x ?shape))")], move |m| expanded(m, &format!("({name} ?x)"))));
+        rules.push(rule("sink-expand", [format!("({name} (expand ?x ?shape))")], move |m| {
+            expanded(m, &format!("({name} ?x)"))
+        }));
     }
     for name in Binary::ALL.iter().map(|&op| Op::Binary(op).name()) {
         let spellings = [format!("({name} (expand ?a ?shape) ?b)"), format!("({name} ?a (expand ?b ?shape))")];

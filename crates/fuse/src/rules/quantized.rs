@@ -25,8 +25,12 @@ pub(super) fn rules() -> Vec<Rule> {
             require(m.is_single("?scale") && m.is_single("?zero"))?;
             m.build("(quantize ?to (reshape ?x ?shape) ?scale ?zero)")
         }),
-        rule("integer-product", ["(matmul (dequantize ?a ?as ?az) (dequantize ?b ?bs ?bz))"], integer_product),
     ]
+}
+
+/// These pay only together with the epilogues of linear layers, so they run in the same stage.
+pub(super) fn product_rules() -> Vec<Rule> {
+    vec![rule("integer-product", ["(matmul (dequantize ?a ?as ?az) (dequantize ?b ?bs ?bz))"], integer_product)]
 }
 
 /// Makes a scale and zero point along an axis follow that axis through `?order`.
@@ -34,7 +38,7 @@ fn transpose_coding(m: &mut Match) -> Option<()> {
     for operand in ["?scale", "?zero"] {
         if !m.is_single(operand) {
             let ones = vec![Dim::Fixed(1); m.rank("?x")? - m.rank(operand)?];
-            let full = m.to_shape(Op::Reshape, operand, &[&ones, m.shape(operand)?].concat())?;
+            let full = m.shaped(Op::Reshape, operand, &[&ones, m.shape(operand)?].concat())?;
             let moved = m.add(m.op("?order")?, &[full])?;
             m.bind(operand, moved);
         }
@@ -43,7 +47,9 @@ fn transpose_coding(m: &mut Match) -> Option<()> {
 }
 
 fn integer_product(m: &mut Match) -> Option<Id> {
-    let is_constant_along = |scale, from_last| m.shape(scale).is_some_and(|shape| shape.iter().nth_back(from_last).is_none_or(|size| size.is(1)));
+    let is_constant_along = |scale, from_last| {
+        m.shape(scale).is_some_and(|shape| shape.iter().nth_back(from_last).is_none_or(|size| size.is(1)))
+    };
     require(is_constant_along("?as", 0) && is_constant_along("?bs", 1))?;
     require(m.shape("?a")?.last()?.fixed()? <= DEEPEST)?;
     let sums = m.build("(matmul-integer ?a ?b ?az ?bz)")?;

@@ -12,9 +12,11 @@ fn by_head(n: &mut Node, input: usize, heads: Option<i64>) -> Result<Value> {
     match &n.shape(x)?[..] {
         [_, _, _, _] => Ok(x),
         [_, _, width] => {
-            let heads = heads.and_then(|heads| usize::try_from(heads).ok()).context("it does not give its numbers of heads")?;
+            let heads =
+                heads.and_then(|heads| usize::try_from(heads).ok()).context("it does not give its numbers of heads")?;
             let width = width.divided_by(&heads.into()).and_then(|width| width.size());
-            let split = n.split_last_axis(x, heads, width.context("its width must be a fixed multiple of its heads")?)?;
+            let split =
+                n.split_last_axis(x, heads, width.context("its width must be a fixed multiple of its heads")?)?;
             n.swap_axes(split, 3, 2)
         }
         _ => bail!("input {input} must have rank 3 or 4"),

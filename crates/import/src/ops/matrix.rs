@@ -1,5 +1,5 @@
-use super::shape::without_axes;
 use super::Results;
+use super::shape::without_axes;
 use crate::node::Node;
 use anyhow::{Result, ensure};
 use qfuse_ir::{Binary, Op, Value};
@@ -20,7 +20,8 @@ fn product(n: &mut Node, op: Op, [mut a, mut b]: [Value; 2], zeros: [Option<Valu
         return Ok(y);
     }
     let rank = n.rank(y)?;
-    let added: Vec<usize> = [a_is_vector.then_some(rank - 2), b_is_vector.then_some(rank - 1)].into_iter().flatten().collect();
+    let added: Vec<usize> =
+        [a_is_vector.then_some(rank - 2), b_is_vector.then_some(rank - 1)].into_iter().flatten().collect();
     without_axes(n, y, &added)
 }
 

@@ -88,7 +88,12 @@ pub(super) fn squeeze(n: &mut Node) -> Results {
     let x = n.input(0)?;
     let axes = match n.list("axes", 1)? {
         Some(axes) => distinct_axes(&axes, n.rank(x)?)?,
-        None => n[x].fixed_shape().context("without axes it needs a fixed shape")?.iter().positions(|&size| size == 1).collect(),
+        None => n[x]
+            .fixed_shape()
+            .context("without axes it needs a fixed shape")?
+            .iter()
+            .positions(|&size| size == 1)
+            .collect(),
     };
     Ok(vec![without_axes(n, x, &axes)?])
 }
@@ -131,7 +136,10 @@ pub(super) fn slice(n: &mut Node) -> Results {
 pub(super) fn split(n: &mut Node) -> Results {
     let (x, parts) = (n.input(0)?, n.outputs.len());
     let axis = n.axis(x, 0)?;
-    ensure!(n.int("num_outputs")?.is_none_or(|count| count == parts as i64), "num_outputs is not its number of outputs");
+    ensure!(
+        n.int("num_outputs")?.is_none_or(|count| count == parts as i64),
+        "num_outputs is not its number of outputs"
+    );
     let lengths = match n.ints("split")? {
         Some(lengths) => n.sizes(lengths)?,
         None if n.optional(1).is_some() => n.input(1)?,
@@ -163,7 +171,10 @@ pub(super) fn repeat(n: &mut Node, x: Value, axis: usize, times: Value, whole: b
     let ones = n.sizes(vec![1usize; rank - new])?;
     let shape = n.apply(Op::Concat(0), &[times, ones])?;
     let repeated = n.apply(Op::Expand, &[spaced, shape])?;
-    n.regroup(repeated, (0..axis).map(single).chain(std::iter::once(axis..axis + 2)).chain((axis + 2..=rank).map(single)))
+    n.regroup(
+        repeated,
+        (0..axis).map(single).chain(std::iter::once(axis..axis + 2)).chain((axis + 2..=rank).map(single)),
+    )
 }
 
 pub(super) fn tile(n: &mut Node) -> Results {

@@ -25,7 +25,10 @@ impl Operands<'_> {
     }
 
     fn optional(&self, indices: impl IntoIterator<Item = usize>, wanted: DType) -> Result<()> {
-        indices.into_iter().filter(|&index| self.0[index].is_some()).try_for_each(|index| self.exactly(index, wanted).map(drop))
+        indices
+            .into_iter()
+            .filter(|&index| self.0[index].is_some())
+            .try_for_each(|index| self.exactly(index, wanted).map(drop))
     }
 
     fn absent(&self, mut indices: std::ops::Range<usize>) -> Result<()> {
@@ -66,7 +69,9 @@ pub(super) fn dtypes(op: &Op, operands: &[Option<DType>]) -> Result<Vec<DType>> 
         Op::Range | Op::Reshape | Op::Expand | Op::Transpose(_) | Op::Slice { .. } => of.any(0)?,
         Op::Concat(_) => (0..operands.len()).try_fold(of.any(0)?, |dtype, index| of.exactly(index, dtype))?,
         Op::Gather(_) => of.such_that(1, is_index).and(of.any(0))?,
-        Op::Reduce { reduction, .. } => of.such_that(0, |x| x != Bool || matches!(reduction, Reduction::Max | Reduction::Min))?,
+        Op::Reduce { reduction, .. } => {
+            of.such_that(0, |x| x != Bool || matches!(reduction, Reduction::Max | Reduction::Min))?
+        }
         Op::Unary(Unary::Not) => of.exactly(0, Bool)?,
         Op::Unary(op) => {
             let x = of.such_that(0, |x| x.is_float() || x.is_integer() && op.takes_integers())?;
@@ -125,7 +130,9 @@ pub(super) fn dtypes(op: &Op, operands: &[Option<DType>]) -> Result<Vec<DType>> 
             }
             return of.any(0).and(of.optional(12..14, F32)).and(Ok(vec![F32, F32]));
         }
-        Op::Attention(_) => (0..3).try_fold(F32, |_, index| of.exactly(index, F32)).and(of.optional([3], F32)).and(Ok(F32))?,
+        Op::Attention(_) => {
+            (0..3).try_fold(F32, |_, index| of.exactly(index, F32)).and(of.optional([3], F32)).and(Ok(F32))?
+        }
     };
     Ok(vec![dtype])
 }

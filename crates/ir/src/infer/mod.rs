@@ -35,7 +35,11 @@ pub fn types(op: &Op, operands: &[Option<&Type>]) -> Result<Vec<Type>> {
             });
             let shapes = known.collect::<Option<Vec<_>>>().map(|known| shapes(op, &known)).transpose()?.flatten();
             let shape = |index: usize| shapes.as_ref().map(|shapes| shapes[index].clone());
-            dtypes.iter().enumerate().map(|(index, &dtype)| Type { dtype, shape: shape(index), elements: None }).collect()
+            dtypes
+                .iter()
+                .enumerate()
+                .map(|(index, &dtype)| Type { dtype, shape: shape(index), elements: None })
+                .collect()
         }
     };
     let rank = types.iter().filter_map(|ty| ty.shape.as_ref()).map(|shape| shape.len()).max().unwrap_or(0);

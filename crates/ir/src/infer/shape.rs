@@ -199,7 +199,8 @@ fn range_length(start: &Dim, limit: &Dim, delta: &Dim) -> Result<Dim> {
 pub fn shapes(op: &Op, operands: &[Option<Known>]) -> Result<Option<Shapes>> {
     let at = |index: usize| operands[index].context("an operand is missing");
     let x = at(0)?.shape;
-    let size_of = |shape: &[Dim], axis: usize| shape.get(axis).cloned().with_context(|| format!("it has no axis {axis}"));
+    let size_of =
+        |shape: &[Dim], axis: usize| shape.get(axis).cloned().with_context(|| format!("it has no axis {axis}"));
     let shape = match op {
         Op::Input(_) | Op::Constant(_) | Op::Sizes(_) | Op::If(_) => bail!("its shape is its own"),
         Op::Shape => smallvec![x.len().into()],
@@ -272,7 +273,9 @@ pub fn shapes(op: &Op, operands: &[Option<Known>]) -> Result<Option<Shapes>> {
             operands[3].map_or(Ok(()), |residual| agree_all(residual.shape, &shape, "the residual"))?;
             shape
         }
-        Op::Norm(_) => norm(operands[..3].iter().flatten().map(|term| Ok(term.shape.into())), operands[3], operands[4])?,
+        Op::Norm(_) => {
+            norm(operands[..3].iter().flatten().map(|term| Ok(term.shape.into())), operands[3], operands[4])?
+        }
         Op::Embed(_) => {
             norm(operands[..12].chunks(4).filter(|term| term[0].is_some()).map(lookup), operands[12], operands[13])?
         }

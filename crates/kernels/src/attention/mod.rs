@@ -118,7 +118,14 @@ impl Head<'_> {
     }
 
     #[inline(always)]
-    fn encode_queries<S: Simd>(&self, simd: S, block: Matrix<f32>, codes: &mut [u8], stride: usize, rows: &mut RowCodings) {
+    fn encode_queries<S: Simd>(
+        &self,
+        simd: S,
+        block: Matrix<f32>,
+        codes: &mut [u8],
+        stride: usize,
+        rows: &mut RowCodings,
+    ) {
         for row in 0..block.rows {
             let codes = &mut codes[row * stride..][..block.columns];
             let (scale, zero) = match self.products {

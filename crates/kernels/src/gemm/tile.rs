@@ -160,7 +160,11 @@ impl Panel {
                 });
             }
             if !INTEGER && self.resumes {
-                each!(r < R, c < C, sums[r][c] = self.load::<S, C, _>(simd, self.out.add((row + r) * self.out_stride), c));
+                each!(
+                    r < R,
+                    c < C,
+                    sums[r][c] = self.load::<S, C, _>(simd, self.out.add((row + r) * self.out_stride), c)
+                );
             }
         }
         sums

@@ -4,10 +4,10 @@ use super::cuts::Cuts;
 use super::ending::{Producer, produce};
 use super::strided::{Strided, Strides, strides_of};
 use super::{Call, Output, Scratch};
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use bytemuck::cast_slice;
-use qfuse_ir::TensorView;
 use qfuse_ir::fused::{Attention, View};
+use qfuse_ir::{Products, TensorView};
 use qfuse_kernels::attention::{Head, Keys, Mask};
 use qfuse_kernels::gemm::ROW_GRAIN;
 use qfuse_kernels::{Buffer, Matrix, MatrixMut};
@@ -18,6 +18,9 @@ use std::ops::Range;
 const SEQUENCES_TO_OWN: usize = 4;
 /// A task packs its own keys and values, which fewer queries than this would not repay.
 const FEWEST_QUERIES: usize = 64;
+
+/// More could overflow the 32-bit sums of weights and values.
+const MOST_INT8_KEYS: usize = 1 << 16;
 
 /// The matrices in the last two axes of an operand.
 struct Operand<'a> {
@@ -39,7 +42,8 @@ impl<'a> Operand<'a> {
             shape.insert(0, 1);
             strides.insert(0, 0);
         }
-        let (leading, first) = (shape.len() - 2, view.and_then(|view| view.heads).map_or(0, |heads| heads.first_column));
+        let (leading, first) =
+            (shape.len() - 2, view.and_then(|view| view.heads).map_or(0, |heads| heads.first_column));
         Self {
             values: cast_slice(source.bytes),
             heads: Strided::spread(first, &shape[..leading], &strides, batch),
@@ -76,12 +80,17 @@ impl Producer for Heads<'_> {
         for column in columns.clone().step_by(width) {
             let index = sequence * self.merged + column / width;
             let mask = self.mask.as_ref().map(|mask| {
-                let [query_stride, key_stride] = [0, 1].map(|axis| if mask.sizes[axis] == 1 { 0 } else { mask.strides[axis] });
+                let [query_stride, key_stride] =
+                    [0, 1].map(|axis| if mask.sizes[axis] == 1 { 0 } else { mask.strides[axis] });
                 Mask { values: mask.start(index), query_stride, key_stride }
             });
             let head = Head {
                 queries: queries.matrix(index, 0),
-                keys: if keys.strides[0] == 1 { Keys::Rows(keys.matrix(index, 1)) } else { Keys::Columns(keys.matrix(index, 0)) },
+                keys: if keys.strides[0] == 1 {
+                    Keys::Rows(keys.matrix(index, 1))
+                } else {
+                    Keys::Columns(keys.matrix(index, 0))
+                },
                 values: values.matrix(index, 0),
                 mask,
                 scale: self.how.scale.0,
@@ -104,6 +113,11 @@ pub(super) fn attend(how: &Attention, call: &Call, results: &mut [Output], stagi
     let operands = [0, 1, 2].map(|index| Operand::new(call.operand(index), Some(&how.views[index]), &batch));
     let (length, [depth, keys]) = (operands[0].sizes[0], operands[1].sizes);
 
+    ensure!(
+        how.products != Products::Int8 || keys <= MOST_INT8_KEYS,
+        "int8 attention takes at most {MOST_INT8_KEYS} keys"
+    );
+
     let per_head = (length + 32).saturating_mul((keys + 32) * (depth + width + 64)) / 128;
     let (tasks, threads) = (call.team.tasks_for(per_head.saturating_mul(sequences * merged)), call.team.threads());
     let (row_parts, column_parts) = if tasks == 1 || sequences >= SEQUENCES_TO_OWN * threads {
@@ -113,7 +127,10 @@ pub(super) fn attend(how: &Attention, call: &Call, results: &mut [Output], stagi
         let groups = (per_sequence..merged).find(|groups| merged.is_multiple_of(*groups)).unwrap_or(merged).max(1);
         ((2 * threads).div_ceil((sequences * groups).max(1)).min(length / FEWEST_QUERIES), groups)
     };
-    let grid = (Cuts::new(length, row_parts, ROW_GRAIN).repeated(sequences), Cuts::new(merged * width, column_parts, width.max(1)));
+    let grid = (
+        Cuts::new(length, row_parts, ROW_GRAIN).repeated(sequences),
+        Cuts::new(merged * width, column_parts, width.max(1)),
+    );
     let mask = call.operands[3].map(|mask| Operand::new(mask, None, &batch));
     produce(call, &Heads { call, how, operands, mask, merged }, grid, how.ending, results, staging)
 }

@@ -113,7 +113,9 @@ fn reduce_in<D: Domain>(call: &Call, reduction: Reduction, axes: Range<usize>, o
                 // Along the last axis: fold blocks together, and then each half of the block onto the other.
                 let mut width = depth.min(BLOCK);
                 totals[..width].fill(neutral);
-                (0..depth).step_by(BLOCK).for_each(|step| fold_in(&mut totals[..BLOCK.min(depth - step)], first + step));
+                (0..depth)
+                    .step_by(BLOCK)
+                    .for_each(|step| fold_in(&mut totals[..BLOCK.min(depth - step)], first + step));
                 while width > 1 {
                     let (low, high) = totals[..width].split_at_mut(width.div_ceil(2));
                     D::binary(isa, op, &mut low[..high.len()], high);

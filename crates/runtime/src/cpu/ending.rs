@@ -11,15 +11,23 @@ use qfuse_ir::fused::Ending;
 use qfuse_ir::{Affine, DType, TensorView};
 use qfuse_kernels::quantize::{self, Extent};
 use qfuse_kernels::{Buffer, Isa, Matrix, MatrixMut};
-use std::sync::{Mutex, PoisonError};
 use std::ops::Range;
+use std::sync::{Mutex, PoisonError};
 
 /// Fills a block of the result in two stages, either of which may be all there is.
 pub(super) trait Producer: Sync {
     fn block(&self, _rows: Range<usize>, _columns: Range<usize>, _out: MatrixMut<f32>, _scratch: &mut Scratch) {}
 
     /// `second` is this row of the operator's second result, if it has one that is wanted.
-    fn row(&self, _row: usize, _first_column: usize, _out: &mut [f32], _second: Option<&mut [f32]>, _scratch: &mut Scratch) {}
+    fn row(
+        &self,
+        _row: usize,
+        _first_column: usize,
+        _out: &mut [f32],
+        _second: Option<&mut [f32]>,
+        _scratch: &mut Scratch,
+    ) {
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -47,7 +55,9 @@ impl<'a> Quantizer<'a> {
 
     fn outputs<'b>(self, results: &'b mut [Output]) -> Option<Codes<'b>> {
         match (self, results) {
-            (Self::PerToken { .. }, [codes, scales, zeros]) => Some((codes.matrix()?, scales.matrix().zip(zeros.matrix()))),
+            (Self::PerToken { .. }, [codes, scales, zeros]) => {
+                Some((codes.matrix()?, scales.matrix().zip(zeros.matrix())))
+            }
             (_, results) => Some((results[0].matrix()?, None)),
         }
     }
@@ -74,7 +84,13 @@ fn widen(extent: &Mutex<Extent>, by: Extent) {
 }
 
 /// Quantizes floats that are all there. `extent` is theirs, where the ending is dynamic.
-fn second_pass(call: &Call, values: Matrix<f32>, quantizer: Option<Quantizer>, extent: Mutex<Extent>, results: &mut [Output]) {
+fn second_pass(
+    call: &Call,
+    values: Matrix<f32>,
+    quantizer: Option<Quantizer>,
+    extent: Mutex<Extent>,
+    results: &mut [Output],
+) {
     let quantizer = quantizer.unwrap_or_else(|| {
         let coding = extent.into_inner().unwrap_or_else(PoisonError::into_inner).coding();
         (cast_slice_mut(results[1].data())[0], results[2].data()[0]) = (coding.scale.0, coding.zero as u8);
@@ -96,7 +112,10 @@ pub(super) fn alone(call: &Call, ending: Ending, results: &mut [Output]) {
     let (values, extent) = (matrix::<f32>(call.operand(0)), Mutex::default());
     if ending == Ending::Dynamic {
         call.team.blocks(&mut None::<MatrixMut<u8>>, row_grid(call, values), |rows, _, _, _| {
-            widen(&extent, rows.map(|row| Extent::of(call.isa, values.row(row))).fold(Extent::default(), Extent::union));
+            widen(
+                &extent,
+                rows.map(|row| Extent::of(call.isa, values.row(row))).fold(Extent::default(), Extent::union),
+            );
         });
     }
     second_pass(call, values, Quantizer::new(ending, &call.operands[1..]), extent, results);
@@ -129,7 +148,10 @@ pub(super) fn produce(
     }
     let extent = Mutex::default();
     let mut outputs = (
-        (floats.as_deref_mut().map(|floats| MatrixMut::new(floats, rows, width)), second.first_mut().and_then(Output::matrix)),
+        (
+            floats.as_deref_mut().map(|floats| MatrixMut::new(floats, rows, width)),
+            second.first_mut().and_then(Output::matrix),
+        ),
         at_once.and_then(|quantizer| quantizer.outputs(coded)),
     );
     let grid = if rows * width == 0 { (grid.0.repeated(0), grid.1) } else { grid };

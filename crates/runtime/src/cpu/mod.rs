@@ -115,7 +115,9 @@ pub(crate) fn execute(op: &Op, call: &Call, results: &mut [Output], staging: &mu
         Op::Chain(steps) => elementwise::chain(call, steps, DType::F32, out),
         Op::Reduce { reduction, axes } => elementwise::reduce(call, *reduction, axes.clone(), out),
         Op::Dequantize => elementwise::dequantize(call, out),
-        Op::Quantize(dtype) if ending::has_one_coding(call, *dtype) => ending::alone(call, Ending::Static(*dtype), results),
+        Op::Quantize(dtype) if ending::has_one_coding(call, *dtype) => {
+            ending::alone(call, Ending::Static(*dtype), results)
+        }
         Op::Quantize(_) => elementwise::quantize(call, out),
         Op::DynamicQuantize => ending::alone(call, Ending::Dynamic, results),
         Op::QuantizeTokens => ending::alone(call, Ending::PerToken, results),

@@ -43,7 +43,8 @@ pub(super) fn transpose(call: &Call, order: &[usize], out: &mut Output) {
 pub(super) fn slice(call: &Call, axis: usize, step: i64, out: &mut Output) {
     let shape = call.operand(0).shape;
     let [start, end] = [1, 2].map(|index| Dim::Fixed(integer_at(call.operand(index), 0)));
-    let first = slice_bounds(&shape[axis].into(), &start, &end, step).0.size().expect("fixed bounds give a fixed start");
+    let first =
+        slice_bounds(&shape[axis].into(), &start, &end, step).0.size().expect("fixed bounds give a fixed start");
     let mut strides = strides_of(shape);
     let first = first * strides[axis] as usize;
     strides[axis] = strides[axis].wrapping_mul(step as isize);

@@ -27,7 +27,8 @@ struct Term<'a> {
 impl<'a> Term<'a> {
     /// Takes the operands of a lookup, or just a tensor.
     fn new(operands: &[Option<TensorView<'a>>], leading: &[usize]) -> Result<Option<Self>> {
-        let [Some(source), indices, scale, zero] = [0, 1, 2, 3].map(|index| operands.get(index).copied().flatten()) else {
+        let [Some(source), indices, scale, zero] = [0, 1, 2, 3].map(|index| operands.get(index).copied().flatten())
+        else {
             return Ok(None);
         };
         let shape = indices.map_or(&source.shape[..source.shape.len() - 1], |indices| indices.shape);
@@ -43,7 +44,8 @@ impl<'a> Term<'a> {
         let row = self.indices.map_or(position, |indices| indices.at(position));
         let Some(scales) = self.scale else { return &cast_slice(self.source.bytes)[row * width..][..width] };
         let zero = self.zero.map_or(0, |zero| integer_at(zero, row.min(zero.bytes.len() - 1)) as i32);
-        let coding = Affine { scale: scales[row.min(scales.len() - 1)].into(), zero, signed: self.source.dtype == DType::I8 };
+        let coding =
+            Affine { scale: scales[row.min(scales.len() - 1)].into(), zero, signed: self.source.dtype == DType::I8 };
         quantize::decode(isa, &self.source.bytes[row * width..][..width], coding, room);
         room
     }
@@ -82,7 +84,12 @@ pub(super) fn rows(op: &Op, call: &Call, results: &mut [Output], staging: &mut B
     for operands in call.operands[..after].chunks(operands_each) {
         terms.extend(Term::new(operands, &shape[..shape.len() - 1])?);
     }
-    let norm = how.map(|(kind, epsilon)| Norm { kind, epsilon: epsilon.0, weight: call.floats(after), shift: call.floats(after + 1) });
+    let norm = how.map(|(kind, epsilon)| Norm {
+        kind,
+        epsilon: epsilon.0,
+        weight: call.floats(after),
+        shift: call.floats(after + 1),
+    });
     let (rows, width) = rows_of(shape);
     let tasks = call.team.tasks_for(rows * (width + 100)).max(4 * rows * width / MOST_TASK_BYTES);
     let grid = (Cuts::new(rows, tasks, 1), Cuts::whole(width));

@@ -58,7 +58,8 @@ impl<'a> Product<'a> {
             call,
             batch_rows: if batch.is_empty() { rows_of(shape).0 } else { shape[shape.len() - 2] },
             left_rows: Strided::broadcast(all_but(left.shape, 1), all_but(shape, 1)),
-            row_zeros: row_zeros.map(|zeros| (zeros.bytes, Strided::broadcast(all_but(zeros.shape, 1), all_but(shape, 1)))),
+            row_zeros: row_zeros
+                .map(|zeros| (zeros.bytes, Strided::broadcast(all_but(zeros.shape, 1), all_but(shape, 1)))),
             row_scales: None,
             right_matrices: Strided::broadcast(all_but(right.shape, 2), batch),
             column_zeros: column_zeros.map(|zeros| (zeros, Strided::broadcast(all_but(zeros.shape, 2), batch))),
@@ -83,7 +84,10 @@ impl<'a> Product<'a> {
         } else {
             (tasks.min(team.threads()).max(rows.div_ceil(MOST_ROWS)), 1)
         };
-        let grid = (Cuts::new(rows, row_parts, ROW_GRAIN).repeated(batches), Cuts::new(layout.columns, column_parts, COLUMN_GRAIN));
+        let grid = (
+            Cuts::new(rows, row_parts, ROW_GRAIN).repeated(batches),
+            Cuts::new(layout.columns, column_parts, COLUMN_GRAIN),
+        );
         produce(self.call, self, grid, ending, results, staging)
     }
 
@@ -96,7 +100,10 @@ impl<'a> Product<'a> {
             return None;
         }
         let zeros = room.take::<i32>(columns.end);
-        zeros[columns].iter_mut().zip(given.iter().cycle()).for_each(|(wide, zero)| *wide = ((zero ^ flip) as i8).into());
+        zeros[columns]
+            .iter_mut()
+            .zip(given.iter().cycle())
+            .for_each(|(wide, zero)| *wide = ((zero ^ flip) as i8).into());
         Some(zeros)
     }
 }
@@ -119,12 +126,16 @@ impl Producer for Product<'_> {
             return gemm::multiply(isa, floats, packed, columns, &self.epilogue, out);
         }
 
-        let (mut codes, flip) = (matrix::<u8>(left).rows(first..first + height), if left.dtype == DType::I8 { 0x80 } else { 0 });
+        let (mut codes, flip) =
+            (matrix::<u8>(left).rows(first..first + height), if left.dtype == DType::I8 { 0x80 } else { 0 });
         if flip != 0 || !codes.columns.is_multiple_of(4) {
             let stride = codes.columns.next_multiple_of(4);
             let copy = scratch.codes.take::<u8>(height * stride);
             for row in 0..height {
-                copy[row * stride..].iter_mut().zip(codes.row(row)).for_each(|(unsigned, code)| *unsigned = code ^ flip);
+                copy[row * stride..]
+                    .iter_mut()
+                    .zip(codes.row(row))
+                    .for_each(|(unsigned, code)| *unsigned = code ^ flip);
             }
             codes = Matrix::strided(copy, height, codes.columns, stride);
         }

@@ -110,7 +110,9 @@ impl Shared {
             }
             std::hint::spin_loop();
             spins = spins.wrapping_add(1);
-            if spins.is_multiple_of(SPINS_BETWEEN_CHECKS) && idle_since.get_or_insert_with(Instant::now).elapsed() > LINGER {
+            if spins.is_multiple_of(SPINS_BETWEEN_CHECKS)
+                && idle_since.get_or_insert_with(Instant::now).elapsed() > LINGER
+            {
                 return self.members.0[member].present.0.store(false, Release);
             }
         }
@@ -152,7 +154,11 @@ impl Team {
         while state & INSIDE != 0 {
             spins = spins.wrapping_add(1);
             // The helper may be waiting for this very core.
-            if spins.is_multiple_of(SPINS_BETWEEN_CHECKS) { std::thread::yield_now() } else { std::hint::spin_loop() }
+            if spins.is_multiple_of(SPINS_BETWEEN_CHECKS) {
+                std::thread::yield_now()
+            } else {
+                std::hint::spin_loop()
+            }
             state = shared.state.load(Acquire);
         }
         if let Some(panic) = shared.panic.lock().unwrap_or_else(PoisonError::into_inner).take() {

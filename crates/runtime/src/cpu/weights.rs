@@ -51,7 +51,8 @@ impl Weights {
         let mut region = Buffer::default();
         region.reserve(4 * cells).context("no memory for the weights")?;
         let mut rest = region.take::<u32>(cells);
-        let parts: Vec<_> = tensors.iter().map(|(_, layout)| Mutex::new(rest.split_off_mut(..layout.cells()))).collect();
+        let parts: Vec<_> =
+            tensors.iter().map(|(_, layout)| Mutex::new(rest.split_off_mut(..layout.cells()))).collect();
         Team::new(threads).run(tensors.len(), &|task, _| {
             let (tensor, part) = (&tensors[task].0, parts[task].lock().ok().and_then(|mut part| part.take()));
             pack(isa, tensor.view(), 0, part.expect("each part is packed once"));

@@ -1,0 +1,45 @@
+//! The GEMM on one core at the shapes of MiniLM and BERT, with its full epilogue, against the peak of that core.
+
+use criterion::{Criterion, criterion_group, criterion_main};
+use qfuse_benches::{against_limit, peak_rate};
+use qfuse_kernels::gemm::{Epilogue, Layout, Left, Packed, multiply};
+use qfuse_kernels::{Buffer, Isa, Matrix, MatrixMut};
+use std::iter::repeat_with;
+
+const ROWS: usize = 128;
+
+fn product(criterion: &mut Criterion, integer: bool, depth: usize, columns: usize) {
+    let (isa, mut random) = (Isa::best(), fastrand::Rng::with_seed(0));
+    let size = depth * columns.max(ROWS);
+    let codes: Vec<u8> = repeat_with(|| random.u8(..)).take(size).collect();
+    let floats: Vec<f32> = repeat_with(|| random.f32() - 0.5).take(size).collect();
+    let (layout, [mut cells, mut out]) = (Layout::new(isa, integer, depth, columns), <[Buffer; 2]>::default());
+    let (cells, out) = (cells.take(layout.cells()), out.take(ROWS * columns));
+    let (zeros, mut epilogue) = ([127; ROWS], Epilogue { bias: Some(&floats[..]), ..Epilogue::default() });
+    let left = if integer {
+        layout.pack_codes(isa, Matrix::new(&codes, depth, columns), true, cells);
+        (epilogue.row_zeros, epilogue.row_scales, epilogue.column_scales) =
+            (Some(&zeros[..]), Some(&floats[..]), Some(&floats[..]));
+        Left::Codes(Matrix::new(&codes, ROWS, depth))
+    } else {
+        layout.pack_floats(isa, Matrix::new(&floats, depth, columns), cells);
+        Left::Floats(Matrix::new(&floats, ROWS, depth))
+    };
+    let name = format!("gemm {} {ROWS}x{depth}x{columns}", if integer { "int8" } else { "f32" });
+    let work =
+        || multiply(isa, left, Packed { layout, cells }, 0..columns, &epilogue, MatrixMut::new(out, ROWS, columns));
+    against_limit(criterion, &name, ROWS * depth * columns, || peak_rate(isa, integer), work);
+}
+
+fn products(criterion: &mut Criterion) {
+    for integer in [true, false] {
+        for width in [384, 768] {
+            for (depth, columns) in [(width, 3 * width), (width, width), (width, 4 * width), (4 * width, width)] {
+                product(criterion, integer, depth, columns);
+            }
+        }
+    }
+}
+
+criterion_group!(benches, products);
+criterion_main!(benches);

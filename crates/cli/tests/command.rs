@@ -1,0 +1,100 @@
+use qfuse::{Options, Quantize, Tensor, npz};
+use serde_json::Value;
+use std::{fs, path::Path, process::Command};
+use tempfile::TempDir;
+
+/// A folder with `model.onnx` and `in.npz`.
+fn folder(token: i64) -> TempDir {
+    let folder = tempfile::tempdir().unwrap();
+    fs::copy(concat!(env!("CARGO_MANIFEST_DIR"), "/../../models/encoder.onnx"), folder.path().join("model.onnx"))
+        .unwrap();
+    let feed = [("input_ids", vec![5, token, 7]), ("attention_mask", vec![1; 3])];
+    npz::write(&folder.path().join("in.npz"), &feed.map(|(name, values)| (name.into(), Tensor::new(&[1, 3], values))))
+        .unwrap();
+    folder
+}
+
+/// The exit status, with standard output on success and standard error otherwise.
+fn call(program: impl AsRef<Path>, folder: &TempDir, arguments: &str) -> (i32, String) {
+    let done =
+        Command::new(program.as_ref()).args(arguments.split(' ')).current_dir(folder).env_clear().output().unwrap();
+    (
+        done.status.code().unwrap(),
+        String::from_utf8(if done.status.success() { done.stdout } else { done.stderr }).unwrap(),
+    )
+}
+
+fn qfuse(folder: &TempDir, arguments: &str) -> (i32, String) {
+    call(env!("CARGO_BIN_EXE_qfuse"), folder, arguments)
+}
+
+fn json(folder: &TempDir, arguments: &str) -> Value {
+    serde_json::from_str(&qfuse(folder, &format!("{arguments} --format json")).1).unwrap()
+}
+
+#[test]
+fn the_command_and_an_executable_give_the_librarys_answer() {
+    let (home, elsewhere) = (folder(6), folder(6));
+    let options = Options { quantize: Some(Quantize::Int8), ..Options::default() };
+    let feed = npz::read(&home.path().join("in.npz")).unwrap();
+    let wanted = qfuse::open(home.path().join("model.onnx"), &options).unwrap().run(&feed).unwrap();
+    assert_eq!(qfuse(&home, "compile model.onnx -o model.qf --quantize int8").0, 0);
+    assert_eq!(qfuse(&home, "run model.qf --input in.npz --output out.npz").0, 0);
+    assert_eq!(qfuse(&home, "compile model.qf -o program --executable").0, 0);
+    fs::rename(home.path().join("program"), elsewhere.path().join("program")).unwrap();
+    fs::remove_file(elsewhere.path().join("model.onnx")).unwrap();
+    assert_eq!(call(elsewhere.path().join("program"), &elsewhere, "run --input in.npz --output out.npz").0, 0);
+    for folder in [home, elsewhere] {
+        assert_eq!(npz::read(&folder.path().join("out.npz")).unwrap()[0].1.to_f64(), wanted[0].1.to_f64());
+    }
+}
+
+#[test]
+fn the_report_follows_the_switches() {
+    let folder = folder(6);
+    let count = |arguments: &str, op: &str| {
+        json(&folder, arguments)["kernels"].as_array().unwrap().iter().filter(|kernel| kernel["op"] == op).count()
+    };
+    assert_eq!(count("report model.onnx", "attention"), 3);
+    assert_eq!(count("report model.onnx --attention int8", "qop-attention"), 3);
+    assert_eq!(count("report model.onnx --disable-rule attention", "softmax"), 3);
+    assert_eq!(count("report model.onnx --no-fuse", "erf"), 3);
+    qfuse(&folder, "compile model.onnx -o model.qf");
+    assert_eq!(count("report model.qf --no-fuse", "softmax"), 3);
+}
+
+#[test]
+fn bench_compares_four_variants() {
+    let results = json(&folder(6), "bench model.onnx --quantize int8 --dim batch=2 --dim sequence=5");
+    let names: Vec<_> =
+        results["variants"].as_array().unwrap().iter().map(|variant| variant["name"].as_str().unwrap()).collect();
+    assert_eq!(names, ["unfused f32", "fused f32", "unfused int8", "fused int8"]);
+    assert_eq!(results["inputs"][0], "input_ids i64[2,5]");
+    assert!(results["variants"][1]["snr_db"].as_f64().unwrap() > 100.0);
+}
+
+#[test]
+fn refusals_name_their_cause_and_lose_nothing() {
+    let folder = folder(256);
+    let model = fs::read(folder.path().join("model.onnx")).unwrap();
+    fs::write(folder.path().join("cut.onnx"), &model[..model.len() / 2]).unwrap();
+    fs::write(folder.path().join("old"), "kept").unwrap();
+    for (arguments, status, message) in [
+        ("report missing.onnx", 1, "missing.onnx: No such file"),
+        ("compile cut.onnx -o old", 1, "cut.onnx: it is truncated"),
+        ("compile model.onnx -o model.onnx", 1, "model.onnx is also an input"),
+        ("compile model.onnx -o nowhere/model.qf", 1, "cannot write nowhere/model.qf"),
+        ("run model.onnx --input in.npz --output old", 1, "index 256, at position 1, is outside a table of 256"),
+        ("run model.onnx --input cut.onnx --output old", 1, "cannot read cut.onnx as an .npz"),
+        ("report model.onnx --disable-rule gelato", 1, "no rule 'gelato'"),
+        ("report model.onnx --isa mmx", 1, "no instruction set 'mmx'"),
+        ("bench model.onnx --dim length=4", 1, "no open axis 'length'; it has 'batch', 'sequence'"),
+        ("report model.onnx --quantize int3", 2, "int3"),
+        ("report model.onnx --threads 0", 2, "--threads"),
+    ] {
+        let (got, text) = qfuse(&folder, arguments);
+        assert!(got == status && text.contains(message), "{arguments}: {got} {text}");
+    }
+    assert_eq!(fs::read(folder.path().join("old")).unwrap(), b"kept");
+    assert!(fs::read(folder.path().join("model.onnx")).unwrap() == model);
+}

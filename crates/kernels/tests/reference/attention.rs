@@ -1,0 +1,129 @@
+use crate::{assert_close, floats, on_every_isa};
+use fastrand::Rng;
+use itertools::{Itertools, iproduct};
+use qfuse_kernels::attention::{Head, Keys, Mask, Scratch};
+use qfuse_kernels::{Isa, Matrix, MatrixMut};
+use qfuse_scalar::{Affine, Products};
+
+const SCALE: f32 = 0.2;
+/// Queries, keys, their depth, and the width of the values.
+const SHAPES: [[usize; 4]; 5] = [[1, 1, 1, 1], [5, 7, 6, 3], [16, 16, 32, 32], [41, 67, 20, 50], [9, 600, 64, 64]];
+
+struct Case {
+    sizes: [usize; 4],
+    operands: [Vec<f32>; 3],
+    /// One row for each query, or one for all.
+    mask: Vec<f32>,
+}
+
+impl Case {
+    fn new(random: &mut Rng, sizes @ [queries, keys, depth, width]: [usize; 4], mask_rows: usize) -> Self {
+        let operands = [queries * depth, keys * depth, keys * width].map(|size| floats(random, size));
+        let mask = (0..mask_rows * keys).map(|_| if random.u8(..4) == 0 { f32::MIN } else { random.f32() }).collect();
+        Self { sizes, operands, mask }
+    }
+
+    fn run(&self, isa: Isa, products: Products, zero_undefined_rows: bool) -> Vec<f32> {
+        let ([queries, keys, depth, width], [q, k, v]) = (self.sizes, &self.operands);
+        let head = Head {
+            queries: Matrix::new(q, queries, depth),
+            keys: Keys::Rows(Matrix::new(k, keys, depth)),
+            values: Matrix::new(v, keys, width),
+            mask: Some(Mask {
+                values: &self.mask,
+                query_stride: if self.mask.len() > keys { keys } else { 0 },
+                key_stride: 1,
+            }),
+            scale: SCALE,
+            products,
+            zero_undefined_rows,
+        };
+        let (mut out, mut scratch) = (vec![7.0; queries * width], Scratch::default());
+        head.attend(isa, 0..queries, MatrixMut::new(&mut out, queries, width), &mut scratch);
+        // The other layout of the keys, and a part of the queries, must give the very same numbers.
+        let transposed = iproduct!(0..depth, 0..keys).map(|(d, key)| k[key * depth + d]).collect_vec();
+        let (mut last, head) =
+            (vec![7.0; width], Head { keys: Keys::Columns(Matrix::new(&transposed, depth, keys)), ..head });
+        head.attend(isa, queries - 1..queries, MatrixMut::new(&mut last, 1, width), &mut scratch);
+        assert_close(&last, &out[(queries - 1) * width..].iter().copied().map(f64::from).collect_vec(), 0.0, isa);
+        out
+    }
+
+    /// `round` is given each operand's index, with 3 for the probabilities.
+    fn reference(&self, round: impl Fn(usize, f64) -> f64) -> Vec<f64> {
+        let [queries, keys, depth, width] = self.sizes;
+        let at = |operand: usize, index: usize| round(operand, self.operands[operand][index].into());
+        let row = |query: usize| {
+            let score = |key: usize| {
+                let product: f64 = (0..depth).map(|d| at(0, query * depth + d) * at(1, key * depth + d)).sum();
+                product * f64::from(SCALE) + f64::from(self.mask[(query * keys + key) % self.mask.len()])
+            };
+            let scores = (0..keys).map(score).collect_vec();
+            let peak = scores.iter().copied().fold(f64::NEG_INFINITY, f64::max);
+            let total: f64 = scores.iter().map(|score| (score - peak).exp()).sum();
+            let weights = scores.iter().map(|score| round(3, (score - peak).exp() / total)).collect_vec();
+            (0..width).map(|d| (0..keys).map(|key| weights[key] * at(2, key * width + d)).sum()).collect_vec()
+        };
+        (0..queries).flat_map(row).collect()
+    }
+}
+
+fn for_each_case(check: impl Fn(Isa, Case)) {
+    on_every_isa(|isa, random| {
+        iproduct!(SHAPES, [false, true])
+            .for_each(|(sizes, full)| check(isa, Case::new(random, sizes, if full { sizes[0] } else { 1 })));
+    });
+}
+
+#[test]
+fn float_and_int8_follow_the_definition() {
+    for_each_case(|isa, case| {
+        let wanted = case.reference(|_, x| x);
+        assert_close(&case.run(isa, Products::Float, false), &wanted, 2e-6, (isa, case.sizes));
+        assert_close(&case.run(isa, Products::Int8, false), &wanted, 0.05, (isa, case.sizes));
+    });
+}
+
+#[test]
+fn static_scales_round_the_probabilities_after_normalising() {
+    let coding = |scale: f32, zero, signed| Affine { scale: scale.into(), zero, signed };
+    let codings =
+        [coding(0.0625, -3, true), coding(0.03125, 120, false), coding(0.0625, 5, true), coding(0.03, 4, false)];
+    let [query, key, value, probability] = codings;
+    for_each_case(|isa, case| {
+        let wanted = case.reference(|operand, x| {
+            let (Affine { scale, zero, .. }, (low, high)) = (codings[operand], codings[operand].limits());
+            (x / f64::from(scale.0)).round_ties_even().clamp((low - zero).into(), (high - zero).into())
+                * f64::from(scale.0)
+        });
+        assert_close(
+            &case.run(isa, Products::Static { query, key, value, probability }, false),
+            &wanted,
+            1e-5,
+            (isa, case.sizes),
+        );
+    });
+}
+
+#[test]
+fn hidden_keys_do_not_touch_int8_results() {
+    on_every_isa(|isa, random| {
+        let mut case = Case::new(random, [6, 40, 8, 8], 1);
+        case.mask[30..].fill(-1e4);
+        let before = case.run(isa, Products::Int8, false);
+        case.operands[1..].iter_mut().for_each(|operand| operand[30 * 8..].fill(50.0));
+        assert_eq!(case.run(isa, Products::Int8, false), before);
+    });
+}
+
+#[test]
+fn a_row_with_every_key_hidden_is_nan_or_zero() {
+    on_every_isa(|isa, random| {
+        let mut case = Case::new(random, [3, 5, 4, 2], 3);
+        case.mask[..5].fill(f32::NEG_INFINITY);
+        for products in [Products::Float, Products::Int8] {
+            let (plain, guarded) = (case.run(isa, products, false), case.run(isa, products, true));
+            assert!(plain[..2].iter().all(|x| x.is_nan()) && guarded[..2] == [0.0; 2] && plain[2..] == guarded[2..]);
+        }
+    });
+}

@@ -1,0 +1,98 @@
+use crate::{assert_close, floats, on_every_isa};
+use itertools::{Itertools, iproduct};
+use qfuse_kernels::gemm::{Epilogue, Layout, Left, Packed, centred_sum, multiply};
+use qfuse_kernels::{Isa, Matrix, MatrixMut};
+
+const COLUMNS: [usize; 7] = [1, 9, 16, 33, 48, 64, 115];
+
+#[test]
+fn float_products_with_an_epilogue() {
+    on_every_isa(|isa, random| {
+        for (rows, depth, columns) in iproduct!((1..=9).chain([17]), [0, 1, 5, 800], COLUMNS) {
+            let [a, b, bias, row_scales] =
+                [rows * depth, depth * columns, columns, rows].map(|size| floats(random, size));
+            let layout = Layout::new(isa, false, depth, columns);
+            let (mut cells, mut out) = (vec![u32::MAX; layout.cells()], vec![f32::NAN; rows * columns]);
+            layout.pack_floats(isa, Matrix::new(&b, depth, columns), &mut cells);
+            let epilogue = Epilogue { bias: Some(&bias), row_scales: Some(&row_scales), ..Epilogue::default() };
+            let (left, packed) = (Left::Floats(Matrix::new(&a, rows, depth)), Packed { layout, cells: &cells });
+            multiply(isa, left, packed, 0..columns, &epilogue, MatrixMut::new(&mut out, rows, columns));
+            let wanted = iproduct!(0..rows, 0..columns).map(|(r, c)| {
+                let sum: f64 = (0..depth).map(|k| f64::from(a[r * depth + k]) * f64::from(b[k * columns + c])).sum();
+                sum * f64::from(row_scales[r]) + f64::from(bias[c])
+            });
+            assert_close(&out, &wanted.collect_vec(), 3e-4, (isa, rows, depth, columns));
+        }
+    });
+}
+
+/// Checks the exact sums, and the scaled ones, of codes that `code` draws.
+fn check_integers(isa: Isa, [rows, depth, columns]: [usize; 3], signed: bool, mut code: impl FnMut(bool) -> u8) {
+    let stride = depth.next_multiple_of(4);
+    let a = (0..rows * stride).map(|_| code(true)).collect_vec();
+    let b = (0..depth * columns).map(|_| code(false)).collect_vec();
+    let row_zeros = (0..rows).map(|_| i32::from(code(false))).collect_vec();
+    let column_zeros = (0..columns).map(|_| i32::from(code(true) as i8)).collect_vec();
+    let left = Matrix::strided(&a, rows, depth, stride);
+    let sums = (0..rows).map(|row| centred_sum(left.row(row), row_zeros[row])).collect_vec();
+    let weight = |code: u8| if signed { i32::from(code as i8) } else { i32::from(code) - 128 };
+    let wanted = iproduct!(0..rows, 0..columns)
+        .map(|(r, c)| {
+            (0..depth)
+                .map(|k| (i32::from(left.row(r)[k]) - row_zeros[r]) * (weight(b[k * columns + c]) - column_zeros[c]))
+                .sum()
+        })
+        .collect::<Vec<i32>>();
+
+    let layout = Layout::new(isa, true, depth, columns);
+    let mut cells = vec![u32::MAX; layout.cells()];
+    layout.pack_codes(isa, Matrix::new(&b, depth, columns), signed, &mut cells);
+    let run = |epilogue: Epilogue| {
+        let mut out = vec![f32::NAN; rows * columns];
+        let epilogue = Epilogue { row_zeros: Some(&row_zeros), column_zeros: Some((&column_zeros, &sums)), ..epilogue };
+        // In two blocks of columns where there is room, as threads would.
+        for block in [0..columns.min(48), columns.min(48)..columns].into_iter().filter(|block| !block.is_empty()) {
+            let mut out = MatrixMut::new(&mut out, rows, columns);
+            multiply(
+                isa,
+                Left::Codes(left),
+                Packed { layout, cells: &cells },
+                block.clone(),
+                &epilogue,
+                out.block(0..rows, block),
+            );
+        }
+        out
+    };
+    let exact = run(Epilogue { keep_integers: true, ..Epilogue::default() });
+    assert_eq!(exact.iter().map(|bits| bits.to_bits() as i32).collect_vec(), wanted, "{isa} {rows}x{depth}x{columns}");
+    let scales = (1..=rows.max(columns)).map(|index| index as f32 / 64.0).collect_vec();
+    let scaled = run(Epilogue {
+        row_scales: Some(&scales),
+        column_scales: Some(&scales),
+        bias: Some(&scales),
+        ..Epilogue::default()
+    });
+    let scale = |index: usize| f64::from(scales[index]);
+    let wanted =
+        iproduct!(0..rows, 0..columns).zip(wanted).map(|((r, c), sum)| f64::from(sum) * scale(r) * scale(c) + scale(c));
+    assert_close(&scaled, &wanted.collect_vec(), 1e-6, (isa, rows, depth, columns));
+}
+
+#[test]
+fn integer_products_are_exact() {
+    on_every_isa(|isa, random| {
+        for (rows, depth, columns, signed) in iproduct!((1..=9).chain([17]), [0, 1, 6, 67], COLUMNS, [false, true]) {
+            check_integers(isa, [rows, depth, columns], signed, |_| random.u8(..));
+        }
+    });
+}
+
+#[test]
+fn extreme_codes_do_not_saturate() {
+    on_every_isa(|isa, _| {
+        for weight in [127, 128] {
+            check_integers(isa, [5, 4096, 20], true, |is_left| if is_left { 255 } else { weight });
+        }
+    });
+}

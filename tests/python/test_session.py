@@ -1,0 +1,103 @@
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+import qfuse
+from onnx import helper
+
+ENCODER = Path(__file__).parents[2] / "models" / "encoder.onnx"
+RANDOM = np.random.default_rng(0)
+FEED = {"input_ids": RANDOM.integers(256, size=(3, 21)), "attention_mask": np.tri(3, 21, 15, np.int64)}
+X = {"x": RANDOM.normal(size=(4, 32)).astype(np.float32)}
+
+
+def decibels(got, wanted):
+    return 10 * np.log10(np.square(wanted).sum() / np.square(got - wanted).sum())
+
+
+def test_compiled_encoders_agree_with_onnxruntime(tmp_path):
+    (wanted,) = onnxruntime.InferenceSession(ENCODER).run(None, FEED)
+    np.savez(tmp_path / "batch.npz", **FEED)
+    np.savez_compressed(tmp_path / "other.npz", **{name: np.asfortranarray(x, ">i8") for name, x in FEED.items()})
+    for options, least in [({}, 110), ({"quantize": "int8", "calibration": tmp_path}, 33)]:
+        qfuse.compile(ENCODER, tmp_path / "model.qf", **options)
+        (got,) = qfuse.InferenceSession(str(tmp_path / "model.qf"), threads=2).run(["hidden"], FEED)
+        assert decibels(got, wanted) > least
+
+
+def test_ports_are_described_as_in_onnxruntime():
+    ours, theirs = qfuse.InferenceSession(ENCODER), onnxruntime.InferenceSession(ENCODER)
+    for side in ("get_inputs", "get_outputs"):
+        ports = [[(port.name, port.shape, port.type) for port in getattr(each, side)()] for each in (ours, theirs)]
+        assert ports[0] == ports[1]
+
+
+@pytest.mark.parametrize(
+    "layout", [np.asfortranarray, np.ndarray.tolist, lambda x: x.astype(">i8"), lambda x: x[:, ::-1].copy()[:, ::-1]]
+)
+def test_any_layout_of_an_input_gives_the_same_result(layout):
+    session = qfuse.InferenceSession(ENCODER)
+    changed = {name: layout(array) for name, array in FEED.items()}
+    np.testing.assert_array_equal(session.run(None, changed), session.run(None, FEED))
+
+
+def test_refusals_are_exceptions_that_name_the_cause():
+    session = qfuse.InferenceSession(ENCODER)
+    with pytest.raises(qfuse.Error, match="'input_ids': it has type double, but the model takes int64"):
+        session.run(None, FEED | {"input_ids": np.zeros((3, 21))})
+    with pytest.raises(qfuse.Error, match="'input_ids'.*not supported"):
+        session.run(None, FEED | {"input_ids": np.array([["a"]])})
+    with pytest.raises(ValueError, match="quantize is 'int3'"):
+        qfuse.InferenceSession(ENCODER, quantize="int3")
+    with pytest.raises(TypeError, match="thread"):
+        qfuse.InferenceSession(ENCODER, thread=1)
+
+
+def test_unsupported_operators_are_listed_at_once(save):
+    nodes = [helper.make_node("First", ["x"], ["a"], "one"), helper.make_node("Second", ["a"], ["y"], domain="ours")]
+    with pytest.raises(qfuse.Error, match=r"First \(node 'one'\), ours.Second"):
+        qfuse.InferenceSession(save(nodes, X))
+
+
+def test_an_unknown_attribute_is_refused(save):
+    with pytest.raises(qfuse.Error, match="attribute 'leak' is not supported"):
+        qfuse.InferenceSession(save([helper.make_node("Relu", ["x"], ["y"], leak=0.5)], X))
+
+
+def test_nodes_out_of_order(save):
+    nodes = [helper.make_node("Neg", ["a"], ["y"]), helper.make_node("Relu", ["x"], ["a"])]
+    (got,) = qfuse.InferenceSession(save(nodes, X, outputs=["y"])).run(None, X)
+    np.testing.assert_array_equal(got, -np.maximum(X["x"], 0))
+
+
+def test_external_data_may_be_a_link_but_not_a_path_outside(tmp_path):
+    folder = tmp_path / "snapshot"
+    folder.mkdir()
+    onnx.save(onnx.load(ENCODER), folder / "model.onnx", save_as_external_data=True, location="weights")
+    (folder / "weights").rename(tmp_path / "blob")
+    with pytest.raises(qfuse.Error, match="snapshot/weights: No such file"):
+        qfuse.InferenceSession(folder / "model.onnx")
+    (folder / "weights").symlink_to(tmp_path / "blob")
+    got, wanted = (qfuse.InferenceSession(path).run(None, FEED) for path in (folder / "model.onnx", ENCODER))
+    np.testing.assert_array_equal(got, wanted)
+    (folder / "model.onnx").write_bytes((folder / "model.onnx").read_bytes().replace(b"\x07weights", b"\x07../blob"))
+    with pytest.raises(qfuse.Error, match="outside the model's folder"):
+        qfuse.InferenceSession(folder / "model.onnx")
+
+
+@pytest.mark.parametrize("condition", [True, False])
+def test_branches_capture_values_and_survive_a_qf(save, tmp_path, condition):
+    def body(node):
+        return helper.make_graph([node], "body", [], [helper.make_empty_tensor_value_info(node.output[0])])
+
+    then, otherwise = helper.make_node("MatMul", ["a", "w"], ["t"]), helper.make_node("Neg", ["x"], ["e"])
+    nodes = [
+        helper.make_node("Relu", ["x"], ["a"]),
+        helper.make_node("If", ["c"], ["y"], then_branch=body(then), else_branch=body(otherwise)),
+    ]
+    feed, weights = X | {"c": np.array(condition)}, RANDOM.normal(size=(32, 5)).astype(np.float32)
+    qfuse.compile(save(nodes, feed, {"w": weights}, open_axes=1), tmp_path / "model.qf")
+    (got,) = qfuse.InferenceSession(tmp_path / "model.qf").run(None, feed)
+    np.testing.assert_allclose(got, np.maximum(X["x"], 0) @ weights if condition else -X["x"], atol=1e-5)

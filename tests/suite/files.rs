@@ -1,0 +1,53 @@
+use qfuse::report::Report;
+use qfuse::{Cpu, Options, Quantize, compile, load, qf};
+use qfuse_tests::{ENCODER, agreement, feed, graph, refusal, run};
+use std::fs;
+
+#[test]
+fn a_qf_holds_the_whole_model_and_is_the_same_each_time() {
+    let (folder, options) =
+        (tempfile::tempdir().unwrap(), Options { quantize: Some(Quantize::Int8), ..Options::default() });
+    let [first, second] = ["first.qf", "second"].map(|name| folder.path().join(name));
+    let compiled = compile(ENCODER, &first, &options).unwrap();
+    compile(ENCODER, &second, &options).unwrap();
+    assert!(fs::read(&first).unwrap() == fs::read(&second).unwrap());
+    let (loaded, feed) = (load(&second, &Options::default()).unwrap(), feed(&compiled.graph, 2, 9));
+    assert_eq!(Report::new(&loaded).to_string(), Report::new(&compiled).to_string());
+    assert_eq!(
+        agreement(&run(&loaded.graph, Cpu::default(), &feed), &run(&compiled.graph, Cpu::default(), &feed)),
+        f64::INFINITY
+    );
+    assert!(refusal(load(&first, &options)).contains("compiled already"));
+}
+
+#[test]
+fn damaged_and_newer_files_are_refused() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("model.qf");
+    compile(ENCODER, &path, &Options::default()).unwrap();
+    let whole = fs::read(&path).unwrap();
+    let refused = |bytes: &[u8]| {
+        fs::write(&path, bytes).unwrap();
+        refusal(qf::load(&path))
+    };
+    assert!(refused(&whole[..whole.len() - 1]).contains("model.qf: it is truncated"));
+    assert!(refused(b"").contains("not a .qf"));
+    let digit = whole.windows(9).position(|window| window == br#"version\""#).unwrap() + 10;
+    assert!(
+        refused(&[&whole[..digit], b"9", &whole[digit + 1..]].concat())
+            .contains("version 9, and this qfuse reads version 1")
+    );
+}
+
+#[test]
+fn the_text_form_reads_back() {
+    let text =
+        load(ENCODER, &Options { quantize: Some(Quantize::Int8), ..Options::default() }).unwrap().graph.to_string();
+    let kernels = |text: &str| -> Vec<String> {
+        text.lines()
+            .filter_map(|line| Some(format!("{} {}", line.split(' ').nth(2)?, line.split_once(" : ")?.1)))
+            .collect()
+    };
+    assert!(kernels(&text).len() > 20);
+    assert_eq!(kernels(&graph(&text).to_string()), kernels(&text));
+}

@@ -1,0 +1,4 @@
+mod files;
+mod quantize;
+mod rules;
+mod session;
