@@ -31,7 +31,7 @@ fn width(ty: &Type) -> f64 {
 fn kernel(op: &Op, operands: &[Option<&Type>], result: &Type) -> f64 {
     let all_read: f64 = operands.iter().flatten().map(|ty| bytes(ty)).sum();
     let rows_read = |table: &Type| count(result) * table.dtype.size() as f64;
-    let Some(first) = operands[0] else { return all_read };
+    let Some(&Some(first)) = operands.first() else { return all_read };
     match op {
         Op::Gather(_) | Op::Slice { .. } => rows_read(first),
         // Slightly less than a gather, so that the quantizer meets tables in one form.

@@ -134,7 +134,7 @@ pub(crate) fn term(egraph: &mut EGraph, op: Op, operands: &[Id]) -> Option<(Term
     children.resize(op.arity().unwrap_or(0).max(operands.len()), absent(egraph));
     let types: Vec<Option<&Type>> = children.iter().map(|&child| egraph[child].data.types.first()).collect();
     let types = infer::types(&op, &types).ok()?;
-    if children.is_empty() {
+    if children.is_empty() && !op.is_kernel() {
         let head = Head::Source(egraph.analysis.interned.insert_full(op.clone()).0);
         return Some((Term { head, children }, Fact { types, constant: matches!(op, Op::Constant(_)), op: Some(op) }));
     }

@@ -5,6 +5,7 @@ mod node;
 mod ops;
 mod scope;
 mod tensor;
+pub mod tract;
 
 use anyhow::{Context, Result, bail, ensure};
 use itertools::Itertools;
@@ -24,7 +25,7 @@ pub struct Imported {
 
 /// The names of the ONNX operators that can be imported.
 pub fn operators() -> impl Iterator<Item = &'static str> {
-    ops::OPERATORS.iter().map(|(name, _)| *name).chain(["If"]).sorted()
+    ops::all().map(|(_, name, _)| name).chain(["If"]).sorted()
 }
 
 pub fn load(path: &Path, engine: &dyn Engine) -> Result<Imported> {
@@ -68,10 +69,9 @@ fn survey(graph: &mut GraphProto, count: &mut usize, unsupported: &mut BTreeMap<
             node.name = format!("{}_{count}", node.op_type);
         }
         *count += 1;
-        if !is_standard(&node.domain) {
-            unsupported.entry(format!("{}.{}", node.domain, node.op_type)).or_default().push(node.name.clone());
-        } else if node.op_type != "If" && ops::find(&node.op_type).is_none() {
-            unsupported.entry(node.op_type.clone()).or_default().push(node.name.clone());
+        if node.op_type != "If" && ops::find(&node.domain, &node.op_type).is_none() {
+            let domain = if is_standard(&node.domain) { String::new() } else { format!("{}.", node.domain) };
+            unsupported.entry(domain + &node.op_type).or_default().push(node.name.clone());
         }
         node.attribute
             .iter_mut()

@@ -4,7 +4,7 @@ use crate::node::Node;
 use crate::{nested, ops, tensor};
 use anyhow::{Context, Result, bail, ensure};
 use itertools::Itertools;
-use qfuse_ir::{Branches, Builder, Dim, Engine, Graph, Op, Origin, Port, Type, Value};
+use qfuse_ir::{Bodies, Builder, Dim, Engine, Graph, Op, Origin, Port, Type, Value};
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
 use tract_onnx::pb::tensor_shape_proto::dimension::Value as Size;
@@ -115,7 +115,7 @@ impl Importer<'_> {
             .dedup()
             .map(|name| (name.to_string(), names[name]))
             .collect_vec();
-        let translate = ops::find(&proto.op_type);
+        let translate = ops::find(&proto.domain, &proto.op_type);
         let inputs = proto.input.iter().map(|name| names.get(name).copied().filter(|_| !name.is_empty())).collect();
         let mut node = Node {
             builder,
@@ -153,7 +153,7 @@ impl Importer<'_> {
         let graphs = [self.closure(builder, then, &captured)?, self.closure(builder, otherwise, &captured)?];
         let passed = captured.iter().map(|(_, value)| *value).filter(|&value| builder.constant(value).is_none());
         let operands = std::iter::once(condition).chain(passed).map(Some).collect_vec();
-        Ok(builder.add(Op::If(Branches(Arc::new(graphs))), &operands)?.to_vec())
+        Ok(builder.add(Op::If(Bodies(Arc::new(graphs))), &operands)?.to_vec())
     }
 
     /// Imports a nested graph. Captured constants are copied in, and the other captures become its inputs.

@@ -9,6 +9,11 @@ use tract_onnx::pb::TensorProto;
 use tract_onnx::pb::tensor_proto::{DataLocation, DataType};
 
 pub(crate) fn dtype(code: i64) -> Result<DType> {
+    // tract's list of types ends before this one.
+    const FLOAT8E8M0: i64 = 24;
+    if code == FLOAT8E8M0 {
+        return Ok(DType::E8M0);
+    }
     let known = i32::try_from(code).ok().and_then(|code| DataType::try_from(code).ok());
     Ok(match known.with_context(|| format!("element type {code} is not supported"))? {
         DataType::Bool => DType::Bool,
@@ -19,6 +24,13 @@ pub(crate) fn dtype(code: i64) -> Result<DType> {
         DataType::Uint32 => DType::U32,
         DataType::Int32 => DType::I32,
         DataType::Int64 => DType::I64,
+        DataType::Uint64 => DType::U64,
+        DataType::Uint4 => DType::U4,
+        DataType::Int4 => DType::I4,
+        DataType::Float8e4m3fn => DType::E4M3,
+        DataType::Float8e4m3fnuz => DType::E4M3Fnuz,
+        DataType::Float8e5m2 => DType::E5M2,
+        DataType::Float8e5m2fnuz => DType::E5M2Fnuz,
         DataType::Float16 => DType::F16,
         DataType::Bfloat16 => DType::BF16,
         DataType::Float => DType::F32,
@@ -65,11 +77,22 @@ impl Reader {
         let dtype = dtype(proto.data_type.into())?;
         let shape = proto.dims.iter().map(|&size| size.try_into()).collect::<Result<Vec<usize>, _>>();
         let shape = shape.ok().context("a size is negative")?;
+        if !matches!(dtype, DType::U4 | DType::I4) {
+            return self.elements(proto, dtype, &shape);
+        }
+        // Two to a byte, the first in the low half.
+        let count = shape.iter().fold(1usize, |count, &size| count.saturating_mul(size));
+        let pairs = self.elements(proto, DType::U8, &[count.div_ceil(2)])?;
+        let halves = pairs.bytes().iter().flat_map(|&pair| [pair, pair >> 4]).take(count).map(i64::from);
+        with_element!(dtype, |T| narrowed::<T>(halves)).reshaped(&shape)
+    }
+
+    fn elements(&mut self, proto: TensorProto, dtype: DType, shape: &[usize]) -> Result<Tensor> {
         if proto.data_location == Some(DataLocation::External.into()) {
-            return self.external(&proto, dtype, &shape);
+            return self.external(&proto, dtype, shape);
         }
         if !proto.raw_data.is_empty() {
-            return Tensor::from_bytes(dtype, &shape, proto.raw_data);
+            return Tensor::from_bytes(dtype, shape, proto.raw_data);
         }
         let words = proto.int32_data.into_iter().map(i64::from);
         match dtype {
@@ -77,13 +100,15 @@ impl Reader {
             DType::F64 => Tensor::vector(proto.double_data),
             DType::I64 => Tensor::vector(proto.int64_data),
             DType::U32 => narrowed::<u32>(proto.uint64_data.into_iter().map(|value| value as i64)),
-            // These are listed as their bits.
-            DType::F16 | DType::BF16 => {
-                return Tensor::from_bytes(dtype, &shape, narrowed::<u16>(words).bytes().to_vec());
+            DType::U64 => Tensor::vector(proto.uint64_data),
+            // Narrow floats are listed as their bits.
+            _ if dtype.is_float() => {
+                let bytes = words.flat_map(|bits| bits.to_le_bytes().into_iter().take(dtype.size()));
+                return Tensor::from_bytes(dtype, shape, bytes.collect());
             }
             _ => with_element!(dtype, |T| narrowed::<T>(words)),
         }
-        .reshaped(&shape)
+        .reshaped(shape)
     }
 
     fn external(&mut self, proto: &TensorProto, dtype: DType, shape: &[usize]) -> Result<Tensor> {

@@ -1,13 +1,13 @@
 //! Builds graphs that are simple from the start: constants and shape arithmetic are folded, identities vanish, and
 //! equal nodes are shared.
 
-use crate::op::{Branches, Sizes};
+use crate::op::{Bodies, Sizes};
 use crate::{Binary, DType, Dim, Element, Graph, NodeId, Op, Operands, Origin, Reduction, Shape, Tensor, Type, Unary};
 use crate::{Value, Values, fold, with_element};
 use anyhow::{Context, Result};
 use itertools::Itertools;
 use smallvec::smallvec;
-use std::{collections::HashMap, sync::Arc};
+use std::collections::HashMap;
 
 /// Folding may make a constant this much larger than its operands. Anything more is computed in each call.
 const MOST_FOLDED_GROWTH: usize = 1 << 20;
@@ -74,7 +74,8 @@ impl<'a> Builder<'a> {
         anyhow::ensure!(!types.is_empty(), "it has no results");
         let present = operands.iter().flatten().copied().collect_vec();
         let Some(&first) = present.first() else {
-            return Ok(self.graph.append(op.clone(), operands, types, Origin::default()));
+            let origin = if op.is_kernel() { self.origin.clone() } else { Origin::default() };
+            return Ok(self.graph.append(op.clone(), operands, types, origin));
         };
         let result = &types[0];
         let is_identity = match op {
@@ -117,7 +118,7 @@ impl<'a> Builder<'a> {
         let most = constants.iter().map(|tensor| tensor.count()).sum::<usize>() + MOST_FOLDED_GROWTH;
         let small =
             shape.iter().try_fold(1usize, |count, &size| count.checked_mul(size)).is_some_and(|count| count <= most);
-        if !small || *op == Op::Dequantize && !self.folds_dequantize || matches!(op, Op::If(_)) {
+        if !small || *op == Op::Dequantize && !self.folds_dequantize || !op.bodies().is_empty() {
             return Ok(None);
         }
         let tensors = if *op == Op::Reshape {
@@ -289,11 +290,12 @@ impl<'a> Builder<'a> {
 
 impl Op {
     /// This operator with `pass` applied to the graphs inside it, if it has any.
-    pub fn map_graphs(&self, mut pass: impl FnMut(&Graph) -> Result<Graph>) -> Result<Self> {
-        Ok(match self {
-            Self::If(Branches(graphs)) => Self::If(Branches(Arc::new([pass(&graphs[0])?, pass(&graphs[1])?]))),
-            _ => self.clone(),
-        })
+    pub fn map_graphs(&self, pass: impl FnMut(&Graph) -> Result<Graph>) -> Result<Self> {
+        let mut op = self.clone();
+        if let Self::If(bodies) | Self::Loop { body: bodies, .. } = &mut op {
+            *bodies = Bodies(bodies.0.iter().map(pass).try_collect()?);
+        }
+        Ok(op)
     }
 }
 

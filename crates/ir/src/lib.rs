@@ -21,7 +21,7 @@ pub use build::{Builder, Engine, Prepared};
 pub use dim::Dim;
 pub use graph::{Graph, Node, NodeId, Operands, Origin, Value, Values};
 pub use model::{Miss, Model};
-pub use op::{Branches, Op, Port, Sizes};
+pub use op::{Bodies, Foreign, Op, Port, Sizes};
 pub use qfuse_scalar::*;
 pub use tensor::{Feed, Tensor, TensorView};
 pub use types::{Shape, Type, show_shape};

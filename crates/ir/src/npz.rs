@@ -1,6 +1,6 @@
 //! NumPy `.npz` archives of named arrays.
 
-use crate::{DType, Element, Feed, Flag, Tensor, f16, write_atomically};
+use crate::{Element, Feed, Flag, Tensor, f16, with_numpy_element, write_atomically};
 use anyhow::{Context, Result, bail};
 use ndarray::{ArrayD, ShapeBuilder};
 use npyz::npz::{NpzArchive, NpzWriter};
@@ -24,6 +24,7 @@ fn read_array(file: NpyFile<impl Read>) -> Result<Tensor> {
         (TypeChar::Uint, 1) => decode(file, |value: u8| value),
         (TypeChar::Uint, 2) => decode(file, |value: u16| value),
         (TypeChar::Uint, 4) => decode(file, |value: u32| value),
+        (TypeChar::Uint, 8) => decode(file, |value: u64| value),
         (TypeChar::Int, 1) => decode(file, |value: i8| value),
         (TypeChar::Int, 2) => decode(file, |value: i16| value),
         (TypeChar::Int, 4) => decode(file, |value: i32| value),
@@ -62,42 +63,32 @@ pub fn files_in(folder: &Path) -> Result<Vec<PathBuf>> {
     Ok(files)
 }
 
-fn encode<E: Element, T: AutoSerialize>(
+fn encode<T: AutoSerialize>(
     archive: &mut NpzWriter<impl Write + Seek>,
     name: &str,
     tensor: &Tensor,
-    convert: fn(E) -> T,
+    values: Vec<T>,
 ) -> Result<()> {
     let options = FileOptions::default().compression_method(CompressionMethod::Stored);
-    let options = options.large_file(tensor.bytes().len() >= 1 << 31);
+    let options = options.large_file(size_of_val(&values[..]) >= 1 << 31);
     let shape: Vec<u64> = tensor.shape().iter().map(|&size| size as u64).collect();
     archive.zip_writer().start_file(npyz::npz::file_name_from_array_name(name), options)?;
     let out = BufWriter::new(archive.zip_writer());
     let mut writer = npyz::WriteOptions::new().default_dtype().shape(&shape).writer(out).begin_nd()?;
-    writer.extend(bytemuck::cast_slice::<u8, E>(tensor.bytes()).iter().copied().map(convert))?;
+    writer.extend(values)?;
     Ok(writer.finish()?)
 }
 
-/// NumPy has no bfloat16, so such arrays are written as float32, which holds them exactly.
+/// Types that NumPy lacks are written as wider ones that hold them exactly.
 pub fn write(path: &Path, arrays: &[(String, Tensor)]) -> Result<()> {
     write_atomically(path, false, |file| {
         let mut archive = NpzWriter::new(file);
         for (name, tensor) in arrays {
-            let archive = &mut archive;
-            match tensor.dtype() {
-                DType::Bool => encode(archive, name, tensor, |value: Flag| value.0 != 0),
-                DType::U8 => encode(archive, name, tensor, |value: u8| value),
-                DType::I8 => encode(archive, name, tensor, |value: i8| value),
-                DType::U16 => encode(archive, name, tensor, |value: u16| value),
-                DType::I16 => encode(archive, name, tensor, |value: i16| value),
-                DType::U32 => encode(archive, name, tensor, |value: u32| value),
-                DType::I32 => encode(archive, name, tensor, |value: i32| value),
-                DType::I64 => encode(archive, name, tensor, |value: i64| value),
-                DType::F16 => encode(archive, name, tensor, |value: f16| value),
-                DType::BF16 => encode(archive, name, tensor, crate::bf16::to_f32),
-                DType::F32 => encode(archive, name, tensor, |value: f32| value),
-                DType::F64 => encode(archive, name, tensor, |value: f64| value),
-            }?;
+            with_numpy_element!(
+                tensor.dtype().for_numpy(),
+                |T| encode(&mut archive, name, tensor, tensor.view().converted::<T>()),
+                encode(&mut archive, name, tensor, tensor.bytes().iter().map(|&flag| flag != 0).collect())
+            )?;
         }
         archive.zip_writer().finish()?;
         Ok(())

@@ -62,9 +62,19 @@ pub enum Op {
     DynamicQuantize,
     /// \[x, smoothing?]: `x * smoothing` to unsigned codes, with a scale and a zero point for each token.
     QuantizeTokens,
-    /// \[condition, captures...]
+    /// \[condition, captures...]. The bodies for true and for false each take the captures.
     #[serde(skip)]
-    If(Branches),
+    If(Bodies),
+    /// \[trip count?, condition?, carried values..., captures...] to the carried values and the stacked scan outputs.
+    /// The body takes the turn, the condition, the carried values and the captures, in that order.
+    /// It gives the next condition, the carried values and one element of each scan output.
+    #[serde(skip)]
+    Loop {
+        body: Bodies,
+        carried: usize,
+    },
+    /// \[inputs?...], for an operator that a fallback runs.
+    Foreign(Arc<Foreign>),
 
     /// \[x, operands...], all read as f32.
     Chain(Vec<Step>),
@@ -98,19 +108,30 @@ pub struct Sizes {
     pub elements: Vec<Dim>,
 }
 
-/// The graphs for a true and for a false condition. The inputs of each are the node's captures.
-#[derive(Clone, Debug)]
-pub struct Branches(pub Arc<[Graph; 2]>);
+/// An ONNX node that qfuse has no kernel for.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Foreign {
+    /// The ONNX operator, for reports.
+    pub operator: String,
+    /// All that the fallback needs to run it, in a form of the fallback's choosing.
+    pub definition: Vec<u8>,
+    /// The element types are binding. The shapes are checked against each call's, where they are fixed.
+    pub results: Vec<Type>,
+}
 
-impl PartialEq for Branches {
+/// The graphs inside a node.
+#[derive(Clone, Debug)]
+pub struct Bodies(pub Arc<[Graph]>);
+
+impl PartialEq for Bodies {
     fn eq(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.0, &other.0)
     }
 }
 
-impl Eq for Branches {}
+impl Eq for Bodies {}
 
-impl Hash for Branches {
+impl Hash for Bodies {
     fn hash<H: Hasher>(&self, state: &mut H) {
         Arc::as_ptr(&self.0).hash(state);
     }
@@ -137,7 +158,7 @@ impl Op {
     pub fn arity(&self) -> Option<usize> {
         let ending = self.ending().and_then(|ending| ending.op().arity()).map_or(0, |arity| arity - 1);
         let own = match self {
-            Self::Concat(_) | Self::If(_) => return None,
+            Self::Concat(_) | Self::If(_) | Self::Loop { .. } | Self::Foreign(_) => return None,
             Self::Input(_) | Self::Constant(_) | Self::Sizes(_) => 0,
             Self::Shape | Self::Cast(_) | Self::Transpose(_) | Self::Reduce { .. } => 1,
             Self::Softmax | Self::DynamicQuantize | Self::Unary(_) => 1,
@@ -166,6 +187,18 @@ impl Op {
     /// Whether it does work on tensors. Sources, size arithmetic and free views do not.
     pub fn is_kernel(&self) -> bool {
         !matches!(self, Self::Input(_) | Self::Constant(_) | Self::Sizes(_) | Self::Shape | Self::Reshape)
+    }
+
+    pub fn bodies(&self) -> &[Graph] {
+        match self {
+            Self::If(bodies) | Self::Loop { body: bodies, .. } => &bodies.0,
+            _ => &[],
+        }
+    }
+
+    /// Whether the shapes of its results are known only once it has run.
+    pub fn sizes_itself(&self) -> bool {
+        matches!(self, Self::If(_) | Self::Loop { .. } | Self::Foreign(_))
     }
 
     pub fn ending(&self) -> Option<Ending> {

@@ -4,7 +4,7 @@
 //! JSON with the format version and the nodes in order. Types are not stored: loading infers, and so verifies, them.
 //! An executable is the runner, padding, a `.qf`, the `.qf`'s offset as 8 little-endian bytes, and [`TRAILER`].
 
-use crate::{Branches, DType, Graph, Miss, Model, NodeId, Op, Operands, Origin, Tensor, Value, write_atomically};
+use crate::{Bodies, DType, Graph, Miss, Model, NodeId, Op, Operands, Origin, Tensor, Value, write_atomically};
 use anyhow::{Context, Result, bail, ensure};
 use itertools::Itertools;
 use memmap2::Mmap;
@@ -46,16 +46,16 @@ struct StoredGraph {
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 enum StoredOp {
-    /// The name of a tensor in the file.
-    Constant(String),
-    If(Box<[StoredGraph; 2]>),
+    /// The name of a tensor in the file, and its type. Types that safetensors lacks are stored as bytes.
+    Constant(String, DType),
+    If(Vec<StoredGraph>),
+    Loop(Vec<StoredGraph>, usize),
     Op(Op),
 }
 
 fn stored_dtype(dtype: DType) -> Dtype {
     match dtype {
         DType::Bool => Dtype::BOOL,
-        DType::U8 => Dtype::U8,
         DType::I8 => Dtype::I8,
         DType::U16 => Dtype::U16,
         DType::I16 => Dtype::I16,
@@ -66,6 +66,8 @@ fn stored_dtype(dtype: DType) -> Dtype {
         DType::BF16 => Dtype::BF16,
         DType::F32 => Dtype::F32,
         DType::F64 => Dtype::F64,
+        DType::U64 => Dtype::U64,
+        _ => Dtype::U8,
     }
 }
 
@@ -76,9 +78,12 @@ fn store(graph: &Graph, tensors: &mut Vec<(String, Tensor)>) -> StoredGraph {
             Op::Constant(tensor) => {
                 let name = tensors.len().to_string();
                 tensors.push((name.clone(), tensor.clone()));
-                StoredOp::Constant(name)
+                StoredOp::Constant(name, tensor.dtype())
             }
-            Op::If(branches) => StoredOp::If(Box::new(branches.0.each_ref().map(|graph| store(graph, tensors)))),
+            Op::If(bodies) => StoredOp::If(bodies.0.iter().map(|body| store(body, tensors)).collect()),
+            Op::Loop { body, carried } => {
+                StoredOp::Loop(body.0.iter().map(|body| store(body, tensors)).collect(), *carried)
+            }
             op => StoredOp::Op(op.clone()),
         };
         (op, graph.operands(node).into_iter().map(|operand| operand.map(place)).collect(), graph[node].origin.clone())
@@ -87,16 +92,18 @@ fn store(graph: &Graph, tensors: &mut Vec<(String, Tensor)>) -> StoredGraph {
     StoredGraph { nodes, outputs: graph.outputs.iter().map(|(name, value)| (name.clone(), place(*value))).collect() }
 }
 
-fn restore(stored: StoredGraph, tensor: &impl Fn(&str) -> Result<Tensor>) -> Result<Graph> {
+fn restore(stored: StoredGraph, tensor: &impl Fn(&str, DType) -> Result<Tensor>) -> Result<Graph> {
     let value = |(node, result): StoredValue| Value { node: NodeId::from(node), result };
+    let bodies =
+        |stored: Vec<StoredGraph>| stored.into_iter().map(|body| restore(body, tensor)).try_collect().map(Bodies);
     let mut graph = Graph::default();
     for (op, operands, origin) in stored.nodes {
         let op = match op {
-            StoredOp::Constant(name) => Op::Constant(tensor(&name).with_context(|| format!("tensor '{name}'"))?),
-            StoredOp::If(branches) => {
-                let [then, otherwise] = branches.map(|graph| restore(graph, tensor));
-                Op::If(Branches(Arc::new([then?, otherwise?])))
+            StoredOp::Constant(name, dtype) => {
+                Op::Constant(tensor(&name, dtype).with_context(|| format!("tensor '{name}'"))?)
             }
+            StoredOp::If(stored) => Op::If(bodies(stored)?),
+            StoredOp::Loop(stored, carried) => Op::Loop { body: bodies(stored)?, carried },
             StoredOp::Op(op) => op,
         };
         graph.add(op, &operands.into_iter().map(|operand| operand.map(value)).collect::<Operands>(), origin)?;
@@ -174,10 +181,9 @@ fn read(map: &Arc<Mmap>) -> Result<Model> {
     }
     let stored: StoredModel = serde_json::from_str::<Header<_>>(json)?.model;
     let data = start + 8 + length;
-    let tensor = |name: &str| {
-        let TensorInfo { dtype, shape, data_offsets: (from, to) } = metadata.info(name).context("it is missing")?;
-        let known = DType::ALL.iter().filter(|&&known| stored_dtype(known) == *dtype).exactly_one();
-        Tensor::mapped(*known.ok().context("its type is unknown")?, shape, map, data + from..data + to)
+    let tensor = |name: &str, dtype: DType| {
+        let TensorInfo { shape, data_offsets: (from, to), .. } = metadata.info(name).context("it is missing")?;
+        Tensor::mapped(dtype, shape, map, data + from..data + to)
     };
     Ok(Model { graph: restore(stored.graph, &tensor)?, misses: stored.misses, source_hash: stored.source_hash })
 }

@@ -145,6 +145,14 @@ impl TensorView<'_> {
         Ok(())
     }
 
+    /// The elements as `T`, which should be the type of [`DType::for_numpy`].
+    pub fn converted<T: Element>(&self) -> Vec<T> {
+        if self.dtype == T::DTYPE {
+            return cast_slice(self.bytes).to_vec();
+        }
+        self.to_tensor().to_f64().into_iter().map(T::from_f64).collect()
+    }
+
     pub fn to_tensor(&self) -> Tensor {
         with_element!(self.dtype, |T| Tensor::new::<T>(
             self.shape,

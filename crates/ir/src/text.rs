@@ -28,6 +28,9 @@ fn literal(op: &Op, ty: &Type) -> Option<String> {
 }
 
 fn attributes(op: &Op) -> Option<String> {
+    if let Op::Foreign(foreign) = op {
+        return Some(format!("({:?})", foreign.operator));
+    }
     let mut attributes = serde_json::to_value(op).ok()?.get(op.name())?.clone();
     if let Some(fields) = attributes.as_object_mut() {
         fields.retain(|_, value| !value.is_null());
@@ -57,11 +60,8 @@ impl fmt::Display for Graph {
                 self.operands(id).into_iter().map(|operand| format!(" {}", operand.map_or("_".into(), show)));
             let (attributes, operands) = (attributes(&node.op).unwrap_or_default(), operands.format("").to_string());
             writeln!(f, "{attributes}{} : {}", operands.trim_end_matches(" _"), node.types.iter().format(" "))?;
-            if let Op::If(branches) = &node.op {
-                branches
-                    .0
-                    .iter()
-                    .try_for_each(|graph| writeln!(f, "    {}", graph.to_string().replace('\n', "\n    ")))?;
+            for body in node.op.bodies() {
+                writeln!(f, "    {}", body.to_string().replace('\n', "\n    "))?;
             }
         }
         self.outputs.iter().try_for_each(|(name, value)| writeln!(f, "output {} {}", name.escape_debug(), show(*value)))

@@ -3,7 +3,7 @@
 use numpy::{PyArray1, PyArrayDescrMethods, PyArrayMethods, PyUntypedArray, PyUntypedArrayMethods};
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
-use qfuse::{DType, Element, Flag, TensorView, bf16, f16};
+use qfuse::{DType, TensorView, with_numpy_element};
 
 /// A row-major, aligned array in the machine's byte order.
 pub(crate) struct Input<'py> {
@@ -34,8 +34,9 @@ impl<'py> Input<'py> {
         }
         let (kind, size) = (array.dtype().kind(), array.dtype().itemsize());
         let kind_of = |dtype: DType| numpy_name(dtype).as_bytes()[0];
-        let dtype =
-            DType::ALL.iter().find(|&&dtype| dtype != DType::BF16 && (kind_of(dtype), dtype.size()) == (kind, size));
+        let dtype = DType::ALL
+            .iter()
+            .find(|&&dtype| dtype == dtype.for_numpy() && (kind_of(dtype), dtype.size()) == (kind, size));
         let dtype =
             *dtype.ok_or_else(|| PyTypeError::new_err(format!("arrays of {} are not supported", array.dtype())))?;
         Ok(Self { shape: array.shape().to_vec(), array, dtype })
@@ -52,26 +53,16 @@ impl<'py> Input<'py> {
 /// A result that has been copied out of the workspace, and becomes an array once the interpreter is attached again.
 type Output = Box<dyn FnOnce(Python) -> PyResult<Py<PyAny>> + Send>;
 
-fn converted<E: Element, T: numpy::Element + 'static>(view: TensorView, convert: impl Fn(E) -> T) -> Output {
-    let values: Vec<T> = bytemuck::cast_slice::<u8, E>(view.bytes).iter().copied().map(convert).collect();
+fn shaped<T: numpy::Element + 'static>(view: TensorView, values: Vec<T>) -> Output {
     let shape = view.shape.to_vec();
     Box::new(move |py| Ok(PyArray1::from_vec(py, values).reshape(shape)?.into_any().unbind()))
 }
 
-/// NumPy has no bfloat16, so such results come as float32.
+/// Types that NumPy lacks come as wider ones that hold them exactly.
 pub(crate) fn output(view: TensorView) -> Output {
-    match view.dtype {
-        DType::Bool => converted(view, |value: Flag| value.0 != 0),
-        DType::U8 => converted(view, |value: u8| value),
-        DType::I8 => converted(view, |value: i8| value),
-        DType::U16 => converted(view, |value: u16| value),
-        DType::I16 => converted(view, |value: i16| value),
-        DType::U32 => converted(view, |value: u32| value),
-        DType::I32 => converted(view, |value: i32| value),
-        DType::I64 => converted(view, |value: i64| value),
-        DType::F16 => converted(view, |value: f16| value),
-        DType::BF16 => converted(view, bf16::to_f32),
-        DType::F32 => converted(view, |value: f32| value),
-        DType::F64 => converted(view, |value: f64| value),
-    }
+    with_numpy_element!(
+        view.dtype.for_numpy(),
+        |T| shaped(view, view.converted::<T>()),
+        shaped(view, view.bytes.iter().map(|&flag| flag != 0).collect())
+    )
 }

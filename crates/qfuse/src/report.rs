@@ -10,7 +10,7 @@ use std::fmt;
 #[derive(Clone, Debug, Serialize)]
 pub struct Report {
     pub source_hash: String,
-    /// In the order of execution. Those inside an `If` follow it.
+    /// In the order of execution. Those inside an `If` or a `Loop` follow it.
     pub kernels: Vec<Kernel>,
     /// For each rule that fired, the number of kernels that it helped to make.
     pub rules: BTreeMap<String, usize>,
@@ -43,6 +43,7 @@ impl Kernel {
             Op::Norm(_) if has_second_term => ("residual-norm".into(), ends),
             Op::Norm(_) | Op::Normalize { .. } => ("norm".into(), ends),
             Op::Embed(_) => ("embedding-norm".into(), ends),
+            Op::Foreign(foreign) => (format!("tract:{}", foreign.operator), false),
             op => (
                 String::from(op.name()),
                 *op == Op::MatmulInteger || op.is_kernel() && node.types[0].dtype.is_byte_integer(),
@@ -60,9 +61,7 @@ impl Kernel {
 
 fn kernels(graph: &Graph) -> Vec<Kernel> {
     let with_nested = |node: NodeId| {
-        let nested =
-            if let Op::If(branches) = &graph[node].op { branches.0.iter().flat_map(kernels).collect() } else { vec![] };
-        std::iter::once(Kernel::new(graph, node)).chain(nested)
+        std::iter::once(Kernel::new(graph, node)).chain(graph[node].op.bodies().iter().flat_map(kernels))
     };
     graph.nodes().filter(|&node| graph[node].op.is_kernel()).flat_map(with_nested).collect()
 }

@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result, bail, ensure};
 use itertools::Itertools;
-use qfuse_ir::{Dim, Port, TensorView, show_shape};
+use qfuse_ir::{Dim, Port, Shape, TensorView, Type, show_shape};
 use smallvec::SmallVec;
 
 pub(crate) type Inputs<'a> = SmallVec<[TensorView<'a>; 8]>;
@@ -24,19 +24,28 @@ pub(crate) fn bind<'a>(ports: &[Port], given: &[(&str, TensorView<'a>)]) -> Resu
     Ok(inputs)
 }
 
+/// Checks arrays that are in the order of `ports` already.
+pub(crate) fn check_all(ports: &[Port], inputs: &[TensorView]) -> Result<()> {
+    let check = |(port, view): (&Port, &TensorView)| {
+        check(port, *view, ports, inputs).with_context(|| format!("'{}'", port.name))
+    };
+    ports.iter().zip(inputs).try_for_each(check)
+}
+
+/// Whether an array has a type's element type, its rank and its fixed sizes.
+pub(crate) fn fits(ty: &Type, view: TensorView) -> bool {
+    let has_size = |(dim, &size): (&Dim, &usize)| dim.size().is_none_or(|fixed| fixed == size);
+    let has_shape = |shape: &Shape| shape.len() == view.shape.len() && shape.iter().zip(view.shape).all(has_size);
+    ty.dtype == view.dtype && ty.shape.as_ref().is_none_or(has_shape)
+}
+
 fn check(port: &Port, view: TensorView, ports: &[Port], bound: &[TensorView]) -> Result<()> {
     let (got, wanted) = (view.dtype.onnx_name(), port.ty.dtype.onnx_name());
     ensure!(got == wanted, "it has type {got}, but the model takes {wanted}");
     view.check_size()?;
     ensure!(view.bytes.as_ptr().addr().is_multiple_of(view.dtype.size()), "its data is not aligned for its type");
     let Some(shape) = &port.ty.shape else { return Ok(()) };
-    let fits = |(dim, &size): (&Dim, &usize)| dim.size().is_none_or(|fixed| fixed == size);
-    ensure!(
-        shape.len() == view.shape.len() && shape.iter().zip(view.shape).all(fits),
-        "it has shape {}, but the model takes {}",
-        show_shape(view.shape),
-        show_shape(shape)
-    );
+    ensure!(fits(&port.ty, view), "it has shape {}, but the model takes {}", show_shape(view.shape), show_shape(shape));
     for (dim, &size) in shape.iter().zip(view.shape) {
         if let Some((first, earlier)) = dim.as_symbol().and_then(|name| symbol(ports, bound, name)) {
             ensure!(

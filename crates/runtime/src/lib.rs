@@ -2,11 +2,14 @@
 //! workspaces, one for each call in flight.
 
 mod cpu;
+mod fallback;
 mod inputs;
+mod nested;
 mod plan;
 mod program;
 mod session;
 mod workspace;
 
+pub use fallback::{Fallback, ForeignKernel};
 pub use qfuse_kernels::Isa;
 pub use session::{Cpu, Session};

@@ -81,7 +81,7 @@ impl Plan {
         let follows = |step: &Step| {
             let is_known =
                 |value: usize| program.types[value].elements.as_ref().is_some_and(|all| all.iter().all(Dim::is_known));
-            step.branches.is_empty() && step.operands[step.op.size_operands()].iter().flatten().copied().all(is_known)
+            !step.op.sizes_itself() && step.operands[step.op.size_operands()].iter().flatten().copied().all(is_known)
         };
         let shapes_follow_inputs = steps.iter().all(|&index| follows(&program.steps[index]));
         Self { steps, places, slots, outputs, shapes_follow_inputs }

@@ -1,5 +1,5 @@
 use crate::cpu::Threads;
-use crate::{Isa, inputs, plan::Plan, program::Program, workspace::Workspace};
+use crate::{Fallback, Isa, inputs, plan::Plan, program::Program, workspace::Workspace};
 use anyhow::{Context, Result, ensure};
 use itertools::Itertools;
 use qfuse_ir::{Engine, Feed, Graph, Port, Prepared, Tensor, TensorView};
@@ -14,13 +14,15 @@ const MOST_THREADS: usize = 1024;
 pub struct Cpu {
     pub isa: Isa,
     pub threads: NonZero<usize>,
+    /// Without one, graphs that have foreign operators are refused.
+    pub fallback: Option<&'static dyn Fallback>,
 }
 
 impl Cpu {
     /// The defaults are the best instruction set, and as many threads as the process may run.
     pub fn new(isa: Option<Isa>, threads: Option<NonZero<usize>>) -> Self {
         let threads = threads.or_else(|| std::thread::available_parallelism().ok());
-        Self { isa: isa.unwrap_or_else(Isa::best), threads: threads.unwrap_or(NonZero::<usize>::MIN) }
+        Self { isa: isa.unwrap_or_else(Isa::best), threads: threads.unwrap_or(NonZero::<usize>::MIN), fallback: None }
     }
 }
 
@@ -61,7 +63,7 @@ impl Session {
         );
         let threads = Threads::new(cpu.threads.get())?;
         Ok(Self {
-            program: Program::new(graph, cpu.isa, &threads)?,
+            program: Program::new(graph, cpu, &threads)?,
             threads,
             plans: Mutex::default(),
             idle: Mutex::default(),

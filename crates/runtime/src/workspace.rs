@@ -3,6 +3,7 @@
 use crate::cpu::{self, Call, Output, Team, Threads};
 use crate::plan::{Place, Plan};
 use crate::program::{Program, Step};
+use crate::{inputs, nested};
 use anyhow::{Context, Result, ensure};
 use qfuse_ir::infer::{self, Known};
 use qfuse_ir::{DType, Dim, Element, Op, Shape, TensorView, show_shape, with_element};
@@ -102,7 +103,8 @@ impl Values {
 
     fn infer(&mut self, run: &Run, step: &Step) -> Result<()> {
         let shapes = match &step.op {
-            Op::Input(_) | Op::Constant(_) | Op::If(_) => return Ok(()),
+            Op::Input(_) | Op::Constant(_) => return Ok(()),
+            op if op.sizes_itself() => return Ok(()),
             Op::Sizes(_) => run.program.types[step.results.start].shape.clone().into_iter().collect(),
             op => {
                 let mut elements: [SmallVec<[Dim; 8]>; 3] = Default::default();
@@ -132,7 +134,7 @@ struct Arena {
     staging: Buffer,
     /// The plan whose sizes the last call left, if they are complete.
     sized_for: Option<Arc<Plan>>,
-    /// By step and branch.
+    /// By step and body.
     nested: HashMap<(usize, usize), Arena>,
 }
 
@@ -174,7 +176,7 @@ impl Arena {
         let step = &run.program.steps[index];
         match step.op {
             Op::Input(_) | Op::Constant(_) | Op::Reshape => return Ok(()),
-            Op::If(_) => return self.branch(run, index),
+            _ if step.op.sizes_itself() => return self.self_sizing_step(run, index),
             _ => {}
         }
         // The results' buffers leave the arena for the step, which lets the operands borrow the rest.
@@ -189,7 +191,7 @@ impl Arena {
                 let bytes = buffer.as_mut().map(|buffer| &mut buffer.bytes_mut()[..size.bytes]);
                 Output { dtype, shape: &size.shape, bytes }
             });
-            let symbols = |name: &str| Some(crate::inputs::symbol(&run.program.inputs, run.inputs, name)?.1 as i64);
+            let symbols = |name: &str| Some(inputs::symbol(&run.program.inputs, run.inputs, name)?.1 as i64);
             let call = Call {
                 isa: run.program.isa,
                 team: run.team,
@@ -207,19 +209,27 @@ impl Arena {
         outcome
     }
 
-    fn branch(&mut self, run: &Run, index: usize) -> Result<()> {
+    fn self_sizing_step(&mut self, run: &Run, index: usize) -> Result<()> {
         let step = &run.program.steps[index];
-        let operands: Vec<TensorView> =
-            step.operands.iter().flatten().map(|&value| self.values.view(run, value)).collect();
-        ensure!(operands[0].bytes.len() == 1, "its condition has shape {}", show_shape(operands[0].shape));
-        let taken = usize::from(operands[0].bytes[0] == 0);
-        let (program, plan) = &step.branches[taken];
-        let arena = self.nested.entry((index, taken)).or_insert_with(|| Self::new(program));
-        let inner = Run { program, plan, inputs: &operands[1..], team: run.team };
-        arena.run(&inner, None)?;
-        // A result may be a capture, which lives in the very slots that are about to be written.
-        let results: Vec<_> = plan.outputs.iter().map(|&value| arena.values.view(&inner, value).to_tensor()).collect();
+        let operands: Vec<_> =
+            step.operands.iter().map(|operand| operand.map(|value| self.values.view(run, value))).collect();
+        let call_body = |body: usize, inputs: &[TensorView]| {
+            let (program, plan) = &step.bodies[body];
+            inputs::check_all(&program.inputs, inputs)?;
+            let (arena, inner) = (self.nested.entry((index, body)), Run { program, plan, inputs, team: run.team });
+            let arena = arena.or_insert_with(|| Self::new(program));
+            arena.run(&inner, None)?;
+            // A result may be a capture, which lives in the very slots that are about to be written.
+            Ok(plan.outputs.iter().map(|&value| arena.values.view(&inner, value).to_tensor()).collect())
+        };
+        let results = match &step.foreign {
+            Some(kernel) => kernel(&operands)?,
+            None => nested::run(&step.op, &operands, &run.program.types[step.results.clone()], call_body)?,
+        };
+        ensure!(results.len() == step.results.len(), "it gave {} results", results.len());
         for (value, tensor) in step.results.clone().zip(results) {
+            let ty = &run.program.types[value];
+            ensure!(inputs::fits(ty, tensor.view()), "it gave {tensor:?} in place of {ty}");
             self.values.set_size(run, value, Size::of(tensor.view())?, false)?;
             if let Place::Slot(slot) = run.plan.places[value] {
                 self.values.slots[slot].take(tensor.bytes().len()).copy_from_slice(tensor.bytes());

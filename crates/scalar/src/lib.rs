@@ -2,12 +2,14 @@
 
 mod dtype;
 mod element;
+mod minifloat;
 mod operation;
 mod products;
 
 pub use dtype::DType;
-pub use element::{Element, Flag};
+pub use element::{E4M3, E4M3Fnuz, E5M2, E5M2Fnuz, E8M0, Element, Flag, I4, U4};
 pub use half::{bf16, f16};
+pub use minifloat::{Minifloat, e8m0, hifloat8};
 pub use operation::{Affine, Binary, NormKind, Reduction, Step, Unary};
 pub use products::Products;
 

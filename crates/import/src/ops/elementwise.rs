@@ -1,6 +1,6 @@
 use super::{Results, same};
 use crate::node::Node;
-use anyhow::{Context, bail, ensure};
+use anyhow::{bail, ensure};
 use qfuse_ir::{Binary, DType, Dim, Op, Unary, Value};
 
 pub(super) fn unary(n: &mut Node, op: Unary) -> Results {
@@ -16,12 +16,6 @@ pub(super) fn binary(n: &mut Node, op: Binary) -> Results {
 pub(super) fn reversed(n: &mut Node, op: Binary) -> Results {
     n.inputs.reverse();
     same(n, Op::Binary(op))
-}
-
-pub(super) fn cast(n: &mut Node) -> Results {
-    n.ignore(&["saturate", "round_mode"]);
-    let to = n.optional(1).map(|like| n[like].dtype).or(n.dtype("to")?).context("it names no type")?;
-    Ok(vec![n.builder.cast(n.input(0)?, to)?])
 }
 
 pub(super) fn pow(n: &mut Node) -> Results {

@@ -1,7 +1,10 @@
 //! The translation of each ONNX operator into plain qfuse operators.
 
-mod attention;
+mod blocks;
+mod cast;
+mod convolution;
 mod elementwise;
+mod hub;
 mod matrix;
 mod norm;
 mod quantization;
@@ -15,13 +18,12 @@ use qfuse_ir::{Binary, NormKind, Op, Reduction, Unary, Value};
 type Results = Result<Vec<Value>>;
 type Translation = fn(&mut Node) -> Results;
 
-pub(crate) const OPERATORS: &[(&str, Translation)] = &[
+const OPERATORS: &[(&str, Translation)] = &[
     ("Abs", |n| unary(n, Unary::Abs)),
     ("Add", |n| binary(n, Binary::Add)),
     ("And", |n| binary(n, Binary::And)),
-    ("Attention", |n| n.in_f32(attention::attention)),
-    ("Cast", elementwise::cast),
-    ("CastLike", elementwise::cast),
+    ("Cast", cast::cast),
+    ("CastLike", cast::cast),
     ("Ceil", |n| unary(n, Unary::Ceil)),
     ("Clip", elementwise::clip),
     ("Concat", shape::concat),
@@ -88,8 +90,15 @@ pub(crate) const OPERATORS: &[(&str, Translation)] = &[
     ("Where", |n| same(n, Op::Where)),
 ];
 
-pub(crate) fn find(operator: &str) -> Option<Translation> {
-    OPERATORS.iter().find(|(name, _)| *name == operator).map(|(_, translation)| *translation)
+/// Each operator's domain, which is empty for the standard one, its name and its translation.
+pub(crate) fn all() -> impl Iterator<Item = (&'static str, &'static str, Translation)> {
+    let standard = OPERATORS.iter().chain(convolution::OPERATORS).map(|&(name, translation)| ("", name, translation));
+    standard.chain(hub::OPERATORS.iter().chain(blocks::OPERATORS).copied())
+}
+
+pub(crate) fn find(domain: &str, operator: &str) -> Option<Translation> {
+    let domain = if crate::is_standard(domain) { "" } else { domain };
+    all().find(|&(own, name, _)| (own, name) == (domain, operator)).map(|(_, _, translation)| translation)
 }
 
 /// An operator that qfuse has with the same operands.

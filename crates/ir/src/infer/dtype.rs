@@ -1,7 +1,7 @@
 //! Which operands each operator needs, of which element types, and the element types of its results.
 
 use crate::DType::{self, Bool, F32, I32, I64, U8};
-use crate::{Binary, Op, Reduction, Unary};
+use crate::{Binary, Graph, Op, Reduction, Unary};
 use anyhow::{Context, Result, bail, ensure};
 use itertools::Itertools;
 
@@ -46,6 +46,12 @@ impl Operands<'_> {
     }
 }
 
+/// The element types of a graph's inputs and outputs.
+fn signature(graph: &Graph) -> (Vec<Option<DType>>, Vec<Option<DType>>) {
+    let inputs = graph.inputs().map(|(_, port)| Some(port.ty.dtype));
+    (inputs.collect(), graph.outputs.iter().map(|(_, value)| Some(graph[*value].dtype)).collect())
+}
+
 fn is_index(dtype: DType) -> bool {
     matches!(dtype, I32 | I64)
 }
@@ -59,6 +65,9 @@ pub(super) fn dtypes(op: &Op, operands: &[Option<DType>]) -> Result<Vec<DType>> 
     }
     let of = Operands(operands);
     op.size_operands().try_for_each(|index| of.such_that(index, DType::is_integer).map(drop))?;
+    if matches!(op, Op::Unary(_) | Op::Binary(_) | Op::Reduce { .. } | Op::Range) {
+        of.such_that(0, |dtype| dtype != DType::U64)?;
+    }
     let dtype = match op {
         Op::Input(port) => port.ty.dtype,
         Op::Constant(tensor) => tensor.dtype(),
@@ -90,22 +99,36 @@ pub(super) fn dtypes(op: &Op, operands: &[Option<DType>]) -> Result<Vec<DType>> 
             of.optional([3], of.such_that(1, DType::is_byte_integer)?).and(Ok(I32))?
         }
         Op::Quantize(to) => {
-            ensure!(to.is_integer() && to.size() <= 2, "codes of type {} are not supported", to.onnx_name());
+            ensure!(to.code_range().is_some(), "codes of type {} are not supported", to.onnx_name());
             of.exactly(0, F32).and(of.exactly(1, F32)).and(of.optional([2], *to)).and(Ok(*to))?
         }
-        Op::Dequantize => of.optional([2], of.such_that(0, DType::is_integer)?).and(of.exactly(1, F32))?,
+        Op::Dequantize => of
+            .optional([2], of.such_that(0, |codes| codes == I32 || codes.code_range().is_some())?)
+            .and(of.exactly(1, F32))?,
         Op::DynamicQuantize | Op::QuantizeTokens => {
             return of.exactly(0, F32).and(of.optional(1..operands.len(), F32)).and(Ok(vec![U8, F32, U8]));
         }
-        Op::If(branches) => {
+        Op::If(bodies) => {
             of.exactly(0, Bool)?;
-            let [then, otherwise] = branches.0.each_ref().map(|graph| {
-                let inputs = graph.inputs().map(|(_, port)| Some(port.ty.dtype)).collect_vec();
-                (inputs, graph.outputs.iter().map(|(_, value)| graph[*value].dtype).collect_vec())
-            });
+            let [then, otherwise] = &bodies.0.iter().map(signature).collect_vec()[..] else {
+                bail!("it needs two bodies")
+            };
             ensure!(then == otherwise && then.0 == operands[1..], "its branches differ in their types");
-            return Ok(then.1);
+            return Ok(then.1.iter().flatten().copied().collect());
         }
+        Op::Loop { body, carried } => {
+            let [(inputs, outputs)] = &body.0.iter().map(signature).collect_vec()[..] else {
+                bail!("it needs one body")
+            };
+            let passed = operands.get(2..).context("operands are missing")?;
+            of.optional([0], I64).and(of.optional([1], Bool))?;
+            let takes = *inputs == [&[Some(I64), Some(Bool)], passed].concat();
+            let gives =
+                passed.get(..*carried).is_some_and(|carried| outputs.starts_with(&[&[Some(Bool)], carried].concat()));
+            ensure!(takes && gives, "its body does not take and give the types that it carries");
+            return Ok(outputs[1..].iter().flatten().copied().collect());
+        }
+        Op::Foreign(foreign) => return Ok(foreign.results.iter().map(|ty| ty.dtype).collect()),
         Op::Chain(steps) => {
             let used = 1 + steps.iter().map(|step| step.operands()).sum::<usize>();
             (0..used).try_for_each(|index| of.any(index).map(drop))?;

@@ -7,7 +7,7 @@ mod shape;
 pub use shape::{Known, Shapes, broadcast, shapes, slice_bounds};
 
 use crate::types::MOST_TRACKED;
-use crate::{Dim, Op, Type};
+use crate::{Dim, Graph, Op, Shape, Type};
 use anyhow::{Result, ensure};
 use itertools::Itertools;
 
@@ -23,11 +23,21 @@ pub fn types(op: &Op, operands: &[Option<&Type>]) -> Result<Vec<Type>> {
             let shape = (!sizes.scalar).then_some(sizes.elements.len());
             vec![Type { elements: Some(sizes.elements.clone()), ..Type::new(sizes.dtype, shape) }]
         }
-        Op::If(branches) => {
-            let [then, otherwise] = &*branches.0;
-            let outputs = then.outputs.iter().zip(&otherwise.outputs);
-            outputs.map(|((_, a), (_, b))| either(&then[*a], &otherwise[*b])).collect()
+        Op::If(bodies) => {
+            let outputs = output_types(&bodies.0[0]).zip(output_types(&bodies.0[1]));
+            outputs.map(|(then, otherwise)| either(then, otherwise)).collect()
         }
+        Op::Loop { body, carried } => {
+            let result = |(index, ty): (usize, &Type)| match operands.get(2 + index).copied().flatten() {
+                Some(initial) if index < *carried => either(initial, ty),
+                _ => {
+                    let stacked = |shape: Shape| [Dim::Unknown].into_iter().chain(shape).collect();
+                    Type { dtype: ty.dtype, shape: either(ty, ty).shape.map(stacked), elements: None }
+                }
+            };
+            output_types(&body.0[0]).skip(1).enumerate().map(result).collect()
+        }
+        Op::Foreign(foreign) => foreign.results.clone(),
         _ => {
             let known = operands.iter().map(|operand| match operand {
                 Some(ty) => Some(Some(Known { shape: ty.shape.as_ref()?, elements: ty.elements.as_deref() })),
@@ -52,4 +62,8 @@ fn either(a: &Type, b: &Type) -> Type {
     let common = |(a, b): (&Dim, &Dim)| if a == b && a.fixed().is_some() { a.clone() } else { Dim::Unknown };
     let shapes = a.shape.as_ref().zip(b.shape.as_ref()).filter(|(a, b)| a.len() == b.len());
     Type { dtype: a.dtype, shape: shapes.map(|(a, b)| a.iter().zip(b).map(common).collect()), elements: None }
+}
+
+fn output_types(graph: &Graph) -> impl Iterator<Item = &Type> {
+    graph.outputs.iter().map(|(_, value)| &graph[*value])
 }

@@ -194,7 +194,7 @@ fn range_length(start: &Dim, limit: &Dim, delta: &Dim) -> Result<Dim> {
     })
 }
 
-/// The shapes of a node's results, or `None` if their ranks depend on data. Not for sources and `If`.
+/// The shapes of a node's results, or `None` if their ranks depend on data. Not for sources and nodes that size themselves.
 /// The operands must have passed the check of their element types.
 pub fn shapes(op: &Op, operands: &[Option<Known>]) -> Result<Option<Shapes>> {
     let at = |index: usize| operands[index].context("an operand is missing");
@@ -202,7 +202,9 @@ pub fn shapes(op: &Op, operands: &[Option<Known>]) -> Result<Option<Shapes>> {
     let size_of =
         |shape: &[Dim], axis: usize| shape.get(axis).cloned().with_context(|| format!("it has no axis {axis}"));
     let shape = match op {
-        Op::Input(_) | Op::Constant(_) | Op::Sizes(_) | Op::If(_) => bail!("its shape is its own"),
+        Op::Input(_) | Op::Constant(_) | Op::Sizes(_) | Op::If(_) | Op::Loop { .. } | Op::Foreign(_) => {
+            bail!("its shape is its own")
+        }
         Op::Shape => smallvec![x.len().into()],
         Op::Range => smallvec![range_length(&number_in(at(0)?)?, &number_in(at(1)?)?, &number_in(at(2)?)?)?],
         Op::Cast(_) | Op::Unary(_) | Op::Binary(_) | Op::Where | Op::Chain(_) => {

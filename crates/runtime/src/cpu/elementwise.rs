@@ -38,8 +38,18 @@ pub(super) fn binary(call: &Call, op: Binary, out: &mut Output) -> Result<()> {
 }
 
 pub(super) fn quantize(call: &Call, out: &mut Output) {
-    let steps = [Step::Binary(Binary::Div), Step::Unary(Unary::Round), Step::Binary(Binary::Add)];
-    chain_in::<f32>(call, &steps[..2 + usize::from(call.operands[2].is_some())], call.operands, out);
+    let (low, high) = out.dtype.code_range().expect("the verifier allows only types with a range");
+    let limit = |limit| Some(TensorView { dtype: DType::F32, shape: &[], bytes: bytemuck::bytes_of(limit) });
+    let mut steps: SmallVec<[Step; 5]> = [Step::Binary(Binary::Div)].into_iter().collect();
+    steps.extend(out.dtype.is_integer().then_some(Step::Unary(Unary::Round)));
+    steps.extend(call.operands[2].map(|_| Step::Binary(Binary::Add)));
+    steps.extend([Binary::Max, Binary::Min].map(Step::Binary));
+    chain_in::<f32>(
+        call,
+        &steps,
+        &[call.operands[0], call.operands[1], call.operands[2], limit(&low), limit(&high)],
+        out,
+    );
 }
 
 pub(super) fn dequantize(call: &Call, out: &mut Output) {

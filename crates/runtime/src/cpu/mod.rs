@@ -96,7 +96,9 @@ pub(crate) fn execute(op: &Op, call: &Call, results: &mut [Output], staging: &mu
     }
     let out = &mut results[0];
     match op {
-        Op::Input(_) | Op::Constant(_) | Op::Reshape | Op::If(_) => unreachable!("the workspace handles {op:?}"),
+        Op::Input(_) | Op::Constant(_) | Op::Reshape | Op::If(_) | Op::Loop { .. } | Op::Foreign(_) => {
+            unreachable!("the workspace handles {op:?}")
+        }
         Op::Sizes(sizes) => out.fill_integers(|index| sizes.elements[index].evaluate(&call.symbols))?,
         Op::Shape => out.fill_integers(|axis| Some(call.operand(0).shape[axis] as i64))?,
         Op::Range => {
@@ -108,6 +110,9 @@ pub(crate) fn execute(op: &Op, call: &Call, results: &mut [Output], staging: &mu
         Op::Slice { axis, step } => movement::slice(call, *axis, *step, out),
         Op::Concat(axis) => movement::concat(call, *axis, out),
         Op::Gather(axis) => movement::gather(call, *axis, out)?,
+        Op::Cast(to) if to.is_float() && call.operand(0).dtype == DType::U64 => {
+            elementwise::chain(call, &[], DType::F64, out)
+        }
         Op::Cast(_) => elementwise::chain(call, &[], call.operand(0).dtype, out),
         Op::Unary(op) => elementwise::chain(call, &[Step::Unary(*op)], call.operand(0).dtype, out),
         Op::Binary(op) => elementwise::binary(call, *op, out)?,

@@ -1,8 +1,8 @@
 //! The `Attention` operator, spelled out so that the same rules fuse it as fuse any other attention.
 
-use super::Results;
-use super::shape::repeat;
 use crate::node::Node;
+use crate::ops::Results;
+use crate::ops::shape::repeat;
 use anyhow::{Context, Result, bail, ensure};
 use qfuse_ir::{Binary, DType, Op, Unary, Value};
 

@@ -1,0 +1,1 @@
+//! Runs rare operators on tract.

@@ -1,0 +1,5 @@
+//! Convolution and pooling.
+
+use super::Translation;
+
+pub(super) const OPERATORS: &[(&str, Translation)] = &[];

@@ -1,0 +1,1 @@
+//! Reads graphs that tract has typed.
