@@ -2,7 +2,7 @@
 
 use criterion::{Criterion, criterion_group, criterion_main};
 use qfuse_benches::{against_limit, peak_rate};
-use qfuse_kernels::gemm::{Epilogue, Layout, Left, Packed, multiply};
+use qfuse_kernels::gemm::{Cell, Epilogue, Layout, Left, Packed, multiply};
 use qfuse_kernels::{Buffer, Isa, Matrix, MatrixMut};
 use std::iter::repeat_with;
 
@@ -13,7 +13,8 @@ fn product(criterion: &mut Criterion, integer: bool, depth: usize, columns: usiz
     let size = depth * columns.max(ROWS);
     let codes: Vec<u8> = repeat_with(|| random.u8(..)).take(size).collect();
     let floats: Vec<f32> = repeat_with(|| random.f32() - 0.5).take(size).collect();
-    let (layout, [mut cells, mut out]) = (Layout::new(isa, integer, depth, columns), <[Buffer; 2]>::default());
+    let (layout, [mut cells, mut out]) =
+        (Layout::new(isa, if integer { Cell::Bytes } else { Cell::Float }, depth, columns), <[Buffer; 2]>::default());
     let (cells, out) = (cells.take(layout.cells()), out.take(ROWS * columns));
     let (zeros, mut epilogue) = ([127; ROWS], Epilogue { bias: Some(&floats[..]), ..Epilogue::default() });
     let left = if integer {

@@ -1,3 +1,4 @@
+mod attention_modes;
 mod files;
 mod quantize;
 mod rules;

@@ -59,11 +59,14 @@ struct Source {
     #[arg(long, value_parser = one_of::<Quantize>())]
     quantize: Option<Quantize>,
     /// A folder with one .npz of real inputs a batch, which makes quantization more accurate
-    #[arg(long, value_name = "DIR", requires = "quantize")]
+    #[arg(long, value_name = "DIR")]
     calibration: Option<PathBuf>,
     /// The numbers that attention multiplies [default: int8 with --quantize, otherwise float]
     #[arg(long, value_parser = one_of::<Attention>())]
     attention: Option<Attention>,
+    /// Scales for `--attention fp8`, in place of measuring them on --calibration
+    #[arg(long, value_name = "FILE.json")]
+    attention_scales: Option<PathBuf>,
     /// Run one kernel for each plain operator
     #[arg(long)]
     no_fuse: bool,
@@ -106,6 +109,7 @@ impl Source {
             quantize: self.quantize,
             calibration: self.calibration.clone(),
             attention: self.attention,
+            attention_scales: self.attention_scales.clone(),
             no_fuse: self.no_fuse,
             disabled_rules: self.disable_rule.clone(),
             cpu: self.cpu.cpu()?,

@@ -1,7 +1,7 @@
 //! What a rule is, and what its right-hand side can ask and build.
 
 use crate::language::{self, EGraph, Fact, Head, Term};
-use egg::{ENodeOrVar, Id, Pattern, PatternAst, Subst};
+use egg::{ENodeOrVar, Id, MultiPattern, Pattern, PatternAst, Searcher, Subst, Var};
 use qfuse_ir::{DType, Dim, Op, Sizes, Tensor, Type};
 
 /// Gives the class that equals the match, or `None` where the rule does not hold.
@@ -9,9 +9,28 @@ type Rewrite = Box<dyn Fn(&mut Match) -> Option<Id>>;
 
 pub(crate) struct Rule {
     pub name: &'static str,
-    pub spellings: Vec<Pattern<Term>>,
+    pub spellings: Vec<Spelling>,
     pub rewrite: Rewrite,
     pub mention: Mention,
+}
+
+/// One pattern, or several joined by ` & ` that must all match. The class of the first is the match's root.
+pub(crate) struct Spelling {
+    pub parts: Vec<PatternAst<Term>>,
+    pub searcher: Box<dyn Searcher<Term, language::Facts>>,
+}
+
+impl Spelling {
+    fn new(text: &str) -> Self {
+        let parts: Vec<PatternAst<Term>> =
+            text.split(" & ").map(|part| part.parse().expect("a pattern parses")).collect();
+        let named = parts.iter().cloned().enumerate().map(|(index, part)| (Var::from_u32(index as u32), part));
+        let searcher: Box<dyn Searcher<_, _>> = match &parts[..] {
+            [only] => Box::new(Pattern::new(only.clone())),
+            _ => Box::new(MultiPattern::new(named.collect())),
+        };
+        Self { parts, searcher }
+    }
 }
 
 /// What the report says of a rule.
@@ -29,7 +48,7 @@ pub(crate) fn rule(
     spellings: impl IntoIterator<Item = impl AsRef<str>>,
     rewrite: impl Fn(&mut Match) -> Option<Id> + 'static,
 ) -> Rule {
-    let spellings = spellings.into_iter().map(|text| text.as_ref().parse().expect("a rule's pattern parses")).collect();
+    let spellings = spellings.into_iter().map(|text| Spelling::new(text.as_ref())).collect();
     Rule { name, spellings, rewrite: Box::new(rewrite), mention: Mention::WhenUsed }
 }
 
@@ -129,6 +148,15 @@ impl<'a> Match<'a> {
         !self.has(of) || self.shape(of).is_some_and(|shape| shape.iter().all(|size| size.is(1)))
     }
 
+    pub fn tensor(&self, of: impl Handle) -> Option<&Tensor> {
+        self.fact(of).tensor()
+    }
+
+    /// The first element of a vector of fixed sizes.
+    pub fn index(&self, of: impl Handle) -> Option<usize> {
+        self.ty(of)?.elements.as_ref()?.first()?.size()
+    }
+
     /// The value of a constant with one element.
     pub fn number(&self, of: impl Handle) -> Option<f32> {
         self.fact(of).tensor().filter(|tensor| tensor.count() == 1).map(|tensor| tensor.to_f64()[0] as f32)
@@ -196,8 +224,19 @@ impl<'a> Match<'a> {
         Some(())
     }
 
+    pub fn constant(&mut self, tensor: Tensor) -> Option<Id> {
+        self.add(Op::Constant(tensor), &[] as &[Id])
+    }
+
     pub fn scalar(&mut self, value: f32) -> Option<Id> {
-        self.add(Op::Constant(Tensor::scalar(value)), &[] as &[Id])
+        self.constant(Tensor::scalar(value))
+    }
+
+    /// Binds a variable to an f32 scalar.
+    pub fn bind_number(&mut self, variable: &str, value: f32) -> Option<()> {
+        let number = self.scalar(value)?;
+        self.bind(variable, number);
+        Some(())
     }
 
     pub fn sizes(&mut self, sizes: &[Dim]) -> Option<Id> {

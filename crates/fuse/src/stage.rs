@@ -3,9 +3,9 @@
 use crate::extract::{Choice, Problem};
 use crate::language::{self, EGraph, Head, Term, decode};
 use crate::misses::Attempts;
-use crate::rule::{Match, Mention, Rule};
+use crate::rule::{Match, Mention, Rule, Spelling};
 use anyhow::{Context, Result};
-use egg::{ENodeOrVar, Id, Language, Pattern, Searcher, Subst};
+use egg::{ENodeOrVar, Id, Language, Subst};
 use indexmap::IndexMap;
 use qfuse_ir::{Builder, Engine, Graph, Miss, Op, Origin, Value, Values};
 use std::collections::{HashMap, HashSet};
@@ -61,7 +61,7 @@ impl Stage {
             for (rule, pattern) in
                 rules.iter().flat_map(|rule| rule.spellings.iter().map(move |pattern| (rule, pattern)))
             {
-                for found in pattern.search(&self.egraph) {
+                for found in pattern.searcher.search(&self.egraph) {
                     let is_new =
                         |subst: &Subst| tried.insert((std::ptr::from_ref(pattern), found.eclass, subst.clone()));
                     matches.extend(
@@ -91,9 +91,10 @@ impl Stage {
     }
 
     /// The operators that a match is made of.
-    fn matched(&self, pattern: &Pattern<Term>, subst: &Subst) -> Vec<(Term, Origin)> {
+    fn matched(&self, pattern: &Spelling, subst: &Subst) -> Vec<(Term, Origin)> {
         let (mut ids, mut matched) = (Vec::<Id>::new(), vec![]);
-        for node in pattern.ast.iter() {
+        for (position, node) in pattern.parts.iter().flat_map(|part| part.iter().enumerate()) {
+            ids.truncate(position);
             ids.push(match node {
                 ENodeOrVar::Var(variable) => subst[*variable],
                 ENodeOrVar::ENode(term) => {
@@ -106,7 +107,7 @@ impl Stage {
         matched
     }
 
-    fn apply(&mut self, rule: &Rule, pattern: &Pattern<Term>, root: Id, subst: Subst) -> Vec<(Id, Id)> {
+    fn apply(&mut self, rule: &Rule, pattern: &Spelling, root: Id, subst: Subst) -> Vec<(Id, Id)> {
         let mut found = Match::new(&mut self.egraph, root, subst.clone());
         let holds = (rule.rewrite)(&mut found).and_then(|result| found.equate(root, result)).is_some();
         let Match { built, equalities, objection, .. } = found;

@@ -9,6 +9,7 @@ use smallvec::SmallVec;
 #[serde(rename_all = "kebab-case")]
 pub enum Ending {
     PerToken,
+    Symmetric,
     /// With one scale and one zero point.
     Static(DType),
     Dynamic,
@@ -18,13 +19,14 @@ impl Ending {
     pub fn op(self) -> Op {
         match self {
             Self::PerToken => Op::QuantizeTokens,
+            Self::Symmetric => Op::QuantizeSymmetric,
             Self::Static(dtype) => Op::Quantize(dtype),
             Self::Dynamic => Op::DynamicQuantize,
         }
     }
 }
 
-/// `activation(x · weights + bias) + residual`, for constant weights of rank 2.
+/// `activation(x · weights + bias) + residual`, for constant weights of rank 2 or for any integer ones.
 ///
 /// Operands: x, weights, bias?, residual?, and for integer codes x's scale? and zero point? (one, or one a row) and the
 /// weights' scale? and zero point? (one a column).
@@ -38,10 +40,22 @@ pub struct Linear {
 pub struct Norm {
     pub kind: NormKind,
     pub epsilon: Real,
+    /// The type that the terms are cast to and added in.
+    pub sum: DType,
+    /// The type that the result is rounded to.
+    pub rounding: DType,
     pub ending: Option<Ending>,
 }
 
-/// `softmax(scale · q · kᵀ + mask) · v`. Operands: the sources of q, kᵀ and v, and mask?.
+impl Norm {
+    pub fn in_f32(kind: NormKind, epsilon: Real) -> Self {
+        Self { kind, epsilon, sum: DType::F32, rounding: DType::F32, ending: None }
+    }
+}
+
+/// `softmax(scale · q · kᵀ + mask) · v`. Operands: the sources of q, kᵀ and v, mask?, and for static products the
+/// scales of q, kᵀ, v and the probabilities, each of which broadcasts to its tensor.
+/// A boolean mask is 0 where it is true and -∞ elsewhere.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Attention {
     pub scale: Real,
@@ -55,11 +69,13 @@ pub struct Attention {
     pub ending: Option<Ending>,
 }
 
-/// Cuts heads out of the last axis, if there are any, and then transposes.
+/// Cuts heads out of the last axis, if there are any, then transposes, and then repeats each head.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct View {
     pub heads: Option<Heads>,
     pub order: Vec<usize>,
+    /// How many query heads share each head.
+    pub group: usize,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -71,7 +87,7 @@ pub struct Heads {
 
 impl View {
     pub fn whole(rank: usize) -> Self {
-        Self { heads: None, order: (0..rank).collect() }
+        Self { heads: None, order: (0..rank).collect(), group: 1 }
     }
 
     /// Rearranges something that the source has for each axis, such as sizes or strides.

@@ -96,7 +96,7 @@ impl Graph {
         self.results(node)
     }
 
-    pub fn nodes(&self) -> impl DoubleEndedIterator<Item = NodeId> + ExactSizeIterator + use<> {
+    pub fn nodes(&self) -> impl DoubleEndedIterator<Item = NodeId> + ExactSizeIterator + Clone + use<> {
         self.dag.node_indices()
     }
 

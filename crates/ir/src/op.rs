@@ -62,6 +62,8 @@ pub enum Op {
     DynamicQuantize,
     /// \[x, smoothing?]: `x * smoothing` to unsigned codes, with a scale and a zero point for each token.
     QuantizeTokens,
+    /// \[x, smoothing?]: the same to signed codes from -127 to 127, with only a scale.
+    QuantizeSymmetric,
     /// \[condition, captures...]. The bodies for true and for false each take the captures.
     #[serde(skip)]
     If(Bodies),
@@ -81,10 +83,13 @@ pub enum Op {
     /// \[table, indices, scale?, zero point?]: rows of a table as f32. A scale is one number, or one a row.
     Lookup,
     Linear(Linear),
-    /// \[term, term?, term?, weight?, shift?] to the normalised sum and the sum.
+    /// \[term, term?, term?, weight?, shift?] to the result in f32, the sum, and the result in its own type.
     Norm(Norm),
-    /// A `Norm` whose terms are each the four operands of a `Lookup`. One without indices is a plain term.
+    /// A `Norm` whose terms are each the four operands of a `Lookup`. One without indices is read row by row.
     Embed(Norm),
+    /// \[three terms, weight?, shift?, smoothing?, weight?, shift?, smoothing?]: two norms of one sum, to that sum and
+    /// the symmetric codes and scales of each.
+    TwinNorm(Norm),
     Attention(Attention),
 
     #[serde(untagged)]
@@ -162,13 +167,15 @@ impl Op {
             Self::Input(_) | Self::Constant(_) | Self::Sizes(_) => 0,
             Self::Shape | Self::Cast(_) | Self::Transpose(_) | Self::Reduce { .. } => 1,
             Self::Softmax | Self::DynamicQuantize | Self::Unary(_) => 1,
-            Self::Reshape | Self::Expand | Self::Gather(_) | Self::Matmul | Self::QuantizeTokens | Self::Binary(_) => 2,
+            Self::Reshape | Self::Expand | Self::Gather(_) | Self::Matmul | Self::Binary(_) => 2,
+            Self::QuantizeTokens | Self::QuantizeSymmetric => 2,
             Self::Range | Self::Where | Self::Slice { .. } | Self::Normalize { .. } => 3,
             Self::Quantize(_) | Self::Dequantize => 3,
-            Self::MatmulInteger | Self::Lookup | Self::Attention(_) => 4,
+            Self::MatmulInteger | Self::Lookup => 4,
             Self::Norm(_) => 5,
             Self::Chain(_) => Self::CHAIN_OPERANDS,
-            Self::Linear(_) => 8,
+            Self::Linear(_) | Self::Attention(_) => 8,
+            Self::TwinNorm(_) => 9,
             Self::Embed(_) => 14,
         };
         Some(own + ending)

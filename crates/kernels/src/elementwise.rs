@@ -6,7 +6,7 @@
 use crate::Isa;
 use bytemuck::{cast_slice, cast_slice_mut};
 use qfuse_scalar::{Binary, DType, Element, Reduction, Unary, with_element};
-use qfuse_simd::{Simd, Vector, dispatch, sweep};
+use qfuse_simd::{Simd, Storage, Vector, dispatch, sweep, with_storage};
 
 /// A type that arithmetic is done in. Truth values are 0 and 1.
 pub trait Domain: Element + PartialOrd {
@@ -44,10 +44,27 @@ fn zip<T: Copy>(left: &mut [T], right: &[T], function: impl Fn(T, T) -> T) {
     }
 }
 
+fn widen(isa: Isa, dtype: DType, bytes: &[u8], block: &mut [f32]) {
+    with_storage!(dtype, |T| {
+        let source: &[T] = cast_slice(bytes);
+        dispatch!(isa, |simd| sweep!(simd, block.len(), |at| at.store(block, Storage::load(at, source))))
+    })
+}
+
+fn narrow(isa: Isa, block: &[f32], dtype: DType, bytes: &mut [u8]) {
+    with_storage!(dtype, |T| {
+        let target: &mut [T] = cast_slice_mut(bytes);
+        dispatch!(isa, |simd| sweep!(simd, block.len(), |at| Storage::store(at, target, at.load(block))))
+    })
+}
+
 macro_rules! domain {
     ($T:ident, $widen:ident, $narrow:ident, $unary:ident, $add:expr, $sub:expr, $mul:expr, $div:expr, $pow:expr) => {
         impl Domain for $T {
             fn load(isa: Isa, dtype: DType, bytes: &[u8], stride: usize, block: &mut [Self]) {
+                if Self::DTYPE == DType::F32 && dtype.is_half() && stride == 1 {
+                    return widen(isa, dtype, bytes, cast_slice_mut(block));
+                }
                 with_element!(dtype, |E| {
                     let source: &[E] = cast_slice(bytes);
                     match stride {
@@ -62,6 +79,9 @@ macro_rules! domain {
             }
 
             fn store(isa: Isa, block: &[Self], dtype: DType, bytes: &mut [u8]) {
+                if Self::DTYPE == DType::F32 && dtype.is_half() {
+                    return narrow(isa, cast_slice(block), dtype, bytes);
+                }
                 with_element!(dtype, |E| {
                     let target: &mut [E] = &mut cast_slice_mut(bytes)[..block.len()];
                     dispatch!(isa, |_simd| target.iter_mut().zip(block).for_each(|(to, &wide)| *to = E::$narrow(wide)))

@@ -28,6 +28,11 @@ impl<'a, T> Matrix<'a, T> {
     }
 
     #[inline]
+    pub fn columns(&self, columns: Range<usize>) -> Self {
+        Self { data: &self.data[columns.start..], columns: columns.len(), ..*self }
+    }
+
+    #[inline]
     pub fn rows(&self, rows: Range<usize>) -> Self {
         Self { data: &self.data[rows.start * self.stride..], rows: rows.len(), ..*self }
     }
@@ -52,6 +57,14 @@ impl<'a, T> MatrixMut<'a, T> {
     pub fn new(data: &'a mut [T], rows: usize, columns: usize) -> Self {
         assert!(rows.checked_mul(columns).is_some_and(|size| size <= data.len()));
         Self { start: data.as_mut_ptr(), rows, columns, stride: columns, borrowed: PhantomData }
+    }
+
+    /// The rows must not overlap.
+    #[inline]
+    pub fn strided(data: &'a mut [T], rows: usize, columns: usize, stride: usize) -> Self {
+        let end = rows.saturating_sub(1).checked_mul(stride).and_then(|start| start.checked_add(columns));
+        assert!(columns <= stride && (rows == 0 || end.is_some_and(|end| end <= data.len())));
+        Self { start: data.as_mut_ptr(), rows, columns, stride, borrowed: PhantomData }
     }
 
     #[inline(always)]

@@ -1,7 +1,7 @@
-//! Rows of floats to 8-bit codes and back.
+//! Rows of floats to 8-bit codes, under scales that come from the rows themselves.
 
-use crate::Isa;
-use qfuse_scalar::Affine;
+use crate::{Ahead, Isa};
+use qfuse_scalar::{Affine, Code, DType};
 use qfuse_simd::{Simd, Span, Vector, dispatch, sweep};
 
 /// The lowest and highest value seen, widened to include zero. One of them is NaN after a NaN.
@@ -29,7 +29,7 @@ impl Extent {
     pub fn coding(self) -> Affine {
         let scale = if self.high == self.low { 1.0 } else { (self.high - self.low) / 255.0 };
         let zero = (-self.low / scale).clamp(0.0, 255.0).round_ties_even() as i32;
-        Affine { scale: scale.into(), zero, signed: false }
+        Affine { scale, code: Code { dtype: DType::U8, zero } }
     }
 }
 
@@ -77,29 +77,35 @@ pub(crate) fn per_token_with<S: Simd>(simd: S, row: &[f32], smoothing: Option<&[
     (scale.first(), zero.to_int().first::<i32>() & 0xff)
 }
 
-/// The `i32` codes of ONNX's `QuantizeLinear`: a true division, rounded before the zero point is added.
-#[inline(always)]
-pub(crate) fn encode<S: Simd, const N: usize>(values: Vector<S, N>, coding: Affine) -> Vector<S, N> {
-    let (low, high) = coding.limits();
-    let clamped = (values / coding.scale.0).max((low - coding.zero) as f32).min((high - coding.zero) as f32);
-    clamped.to_int().int_add(coding.zero)
-}
-
-/// Encodes a row with a given coding. Signed codes are stored as their bits.
-pub fn with_coding(isa: Isa, row: &[f32], coding: Affine, codes: &mut [u8]) {
-    dispatch!(isa, |simd| with_coding_with(simd, row, coding, codes))
-}
-
-#[inline(always)]
-pub(crate) fn with_coding_with<S: Simd>(simd: S, row: &[f32], coding: Affine, codes: &mut [u8]) {
-    sweep!(simd, row.len(), |at| at.store_bytes(codes, encode(at.load(row), coding)));
-}
-
-pub fn decode(isa: Isa, codes: &[u8], coding: Affine, row: &mut [f32]) {
-    let (flip, Affine { scale, zero, .. }) = (if coding.signed { 0x80 } else { 0 }, coding.with_sign(false));
-    dispatch!(isa, |_simd| {
-        for (value, &code) in row.iter_mut().zip(codes) {
-            *value = (i32::from(code ^ flip) - zero) as f32 * scale.0;
-        }
+/// Multiplies a token by `smoothing` and gives it signed codes from -127 to 127, as their bits, and the scale
+/// `max|u| / 127`. A row of zeros has scale 0 and codes 0.
+pub fn symmetric(isa: Isa, row: &[f32], smoothing: Option<&[f32]>, codes: &mut [u8], ahead: Ahead) -> f32 {
+    dispatch!(isa, |simd| match smoothing {
+        Some(smoothing) => symmetric_with(simd, row, Some(smoothing), codes, ahead),
+        None => symmetric_with(simd, row, None, codes, ahead),
     })
+}
+
+#[inline(always)]
+fn symmetric_with<S: Simd>(simd: S, row: &[f32], smoothing: Option<&[f32]>, codes: &mut [u8], ahead: Ahead) -> f32 {
+    let mut largest = Vector::splat(simd, 0f32);
+    sweep!(simd, row.len(), |at| smoothed(at, row, smoothing).abs().int_max_into(&mut largest));
+    let scale = largest.int_max_across().first::<f32>() / 127.0;
+    if (1e-30..1e30).contains(&scale) {
+        // One correction makes the product with the reciprocal round as the division does, at a fraction of its time.
+        let inverse = scale.recip();
+        sweep!(simd, row.len(), |at| {
+            ahead.fetch(at);
+            let value = smoothed(at, row, smoothing);
+            let guess = value * inverse;
+            let quotient = if S::FUSES { guess.mul_add(-scale, value).mul_add(inverse, guess) } else { value / scale };
+            at.store_bytes(codes, quotient.to_int());
+        });
+    } else {
+        for (index, code) in codes.iter_mut().enumerate() {
+            let quotient = row[index] * smoothing.map_or(1.0, |smoothing| smoothing[index]) / scale;
+            *code = if scale == 0.0 { 0 } else { quotient.round_ties_even().clamp(-127.0, 127.0) as i8 as u8 };
+        }
+    }
+    scale
 }

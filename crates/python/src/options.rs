@@ -16,10 +16,12 @@ pub(crate) fn parse(keywords: Option<&Bound<PyDict>>) -> PyResult<Options> {
     let mut options = Options::default();
     for (key, value) in keywords.into_iter().flatten() {
         match key.extract::<String>()?.as_str() {
-            "quantize" | "calibration" | "attention" | "disable_rule" | "threads" | "isa" if value.is_none() => {}
+            "quantize" | "calibration" | "attention" | "attention_scales" | "disable_rule" | "threads" | "isa"
+                if value.is_none() => {}
             "quantize" => options.quantize = one_of("quantize", &value)?,
             "calibration" => options.calibration = value.extract()?,
             "attention" => options.attention = one_of("attention", &value)?,
+            "attention_scales" => options.attention_scales = value.extract()?,
             "no_fuse" => options.no_fuse = value.extract()?,
             "disable_rule" => {
                 options.disabled_rules = value.extract().map(|one| vec![one]).or_else(|_| value.extract())?

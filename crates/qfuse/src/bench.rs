@@ -59,7 +59,7 @@ fn variants(path: &Path, options: &Options) -> Result<Vec<(String, Graph)>> {
         return Ok(vec![(label(options.no_fuse).into(), load(path, options)?.graph)]);
     }
     let imported = qfuse_import::load(path, &options.cpu)?.graph;
-    let exact = Options { quantize: None, calibration: None, attention: None, ..options.clone() };
+    let exact = options.exact();
     let reduced =
         options.quantize.map_or_else(|| format!("{} attention", options.attention()), |scheme| scheme.to_string());
     let precisions = [("f32".into(), &exact)].into_iter().chain(options.approximates().then_some((reduced, options)));

@@ -3,8 +3,8 @@
 use crate::{Attention, Options, Quantize, Session};
 use anyhow::{Context, Result, ensure};
 use qfuse_fuse::Fuser;
-use qfuse_ir::{Graph, Miss, Model, Products, npz, qf, refuse_overwriting};
-use qfuse_quantize::{Batch, Statistics};
+use qfuse_ir::{BlockFormat, Graph, Miss, Model, Products, npz, qf, refuse_overwriting};
+use qfuse_quantize::{Batch, Scales, Scheme, Statistics};
 use std::path::Path;
 
 /// Compiles an ONNX file and writes a `.qf`.
@@ -34,9 +34,9 @@ pub fn load(path: impl AsRef<Path>, options: &Options) -> Result<Model> {
         return Ok(Model { graph, misses, source_hash: imported.source_hash });
     }
     let model = qf::load(path)?;
-    let Options { quantize, calibration, attention, disabled_rules, .. } = options;
+    options.check()?;
     ensure!(
-        quantize.is_none() && calibration.is_none() && attention.is_none() && disabled_rules.is_empty(),
+        options.quantize.is_none() && options.attention.is_none() && options.disabled_rules.is_empty(),
         "{} is compiled already; quantizing and disabling rules need the ONNX file",
         path.display()
     );
@@ -49,10 +49,7 @@ pub fn load(path: impl AsRef<Path>, options: &Options) -> Result<Model> {
 
 /// Compiles a graph of plain operators, and says what did not fuse.
 pub fn compile_graph(graph: &Graph, options: &Options) -> Result<(Graph, Vec<Miss>)> {
-    ensure!(
-        options.calibration.is_none() || options.quantize.is_some(),
-        "calibration has no effect without quantization"
-    );
+    options.check()?;
     let engine = &options.cpu;
     let mut fuser = Fuser::new(engine, &options.disabled_rules)?;
     if options.no_fuse && !options.approximates() {
@@ -64,11 +61,32 @@ pub fn compile_graph(graph: &Graph, options: &Options) -> Result<(Graph, Vec<Mis
     if let Some(Quantize::Int8) = options.quantize {
         // Weights that were stored as codes, and that no integer product took, are floats to the quantizer.
         graph = graph.finished(engine)?;
-        let statistics = options.calibration.as_deref().map(|folder| calibrate(&graph, folder, options)).transpose()?;
+        let statistics = options
+            .calibration
+            .as_deref()
+            .map(|folder| Statistics::collect(&graph, batches(folder)?, engine))
+            .transpose()?;
         graph = qfuse_quantize::layers(&graph, statistics.as_ref(), engine)?;
     }
-    if attention == Some(Attention::Int8) {
-        graph = qfuse_quantize::attention(&graph, Products::Int8, engine)?;
+    let blocks =
+        |format: BlockFormat| Scheme::Dynamic(Products::Blocks { format, p_scale: format.default_p_scale().into() });
+    let scheme = match (attention, &options.attention_scales, &options.calibration) {
+        (Some(Attention::Int8), ..) => Some(Scheme::Dynamic(Products::Int8)),
+        (Some(Attention::Mxfp8), ..) => Some(blocks(BlockFormat::Mxfp8)),
+        (Some(Attention::Fp8Block), ..) => Some(blocks(BlockFormat::Fp8)),
+        (Some(Attention::Hif8), ..) => Some(blocks(BlockFormat::Hif8)),
+        (Some(Attention::Fp8), Some(file), _) => Some(Scheme::Static(Scales::read(file)?)),
+        (Some(Attention::Fp8), _, Some(folder)) => {
+            Some(Scheme::Static(Scales::measure(&graph, batches(folder)?, engine)?))
+        }
+        _ => None,
+    };
+    if let Some(scheme) = scheme {
+        ensure!(
+            options.attention.is_none() || qfuse_quantize::has_float_attention(&graph),
+            "no float attention was recognised in it"
+        );
+        graph = qfuse_quantize::attention(&graph, &scheme, engine)?;
     }
     if options.no_fuse {
         return Ok((graph.unfused(engine)?.finished(engine)?, vec![]));
@@ -76,9 +94,8 @@ pub fn compile_graph(graph: &Graph, options: &Options) -> Result<(Graph, Vec<Mis
     Ok((fuser.finish(&graph)?.finished(engine)?, fuser.into_misses()))
 }
 
-fn calibrate(graph: &Graph, folder: &Path, options: &Options) -> Result<Statistics> {
-    let batches = npz::files_in(folder)?
+fn batches(folder: &Path) -> Result<impl Iterator<Item = Result<Batch>>> {
+    Ok(npz::files_in(folder)?
         .into_iter()
-        .map(|path| Ok(Batch { feed: npz::read(&path)?, name: path.display().to_string() }));
-    Statistics::collect(graph, batches, &options.cpu)
+        .map(|path| Ok(Batch { feed: npz::read(&path)?, name: path.display().to_string() })))
 }

@@ -2,7 +2,7 @@
 
 use crate::table::table;
 use itertools::Itertools;
-use qfuse_ir::{DType, Graph, Miss, Model, NodeId, Op, Products};
+use qfuse_ir::{BlockFormat, DType, Graph, Miss, Model, NodeId, NormKind, Op, Products};
 use serde::Serialize;
 use std::collections::{BTreeMap, HashSet};
 use std::fmt;
@@ -20,7 +20,7 @@ pub struct Report {
 #[derive(Clone, Debug, Serialize)]
 pub struct Kernel {
     pub op: String,
-    /// `int8` for integer products and for kernels that end in codes; otherwise the type of the result.
+    /// What its products multiply. Without products, the codes that it gives, or else the type of its result.
     pub precision: String,
     /// The type of the first result.
     pub result: String,
@@ -32,26 +32,45 @@ pub struct Kernel {
 impl Kernel {
     pub(crate) fn new(graph: &Graph, id: NodeId) -> Self {
         let (node, operands) = (&graph[id], graph.operands(id));
-        let (ends, has_second_term) = (node.op.ending().is_some(), operands.get(1).is_some_and(Option::is_some));
-        let (op, is_int8) = match &node.op {
-            Op::Attention(how) if how.products == Products::Float => ("attention".into(), false),
-            Op::Attention(_) => ("qop-attention".into(), true),
-            Op::Linear(how) => {
-                let is_int8 = operands[0].is_some_and(|x| graph[x].dtype != DType::F32);
-                (["linear"].into_iter().chain(how.activation.map(Into::into)).join("-"), is_int8)
-            }
-            Op::Norm(_) if has_second_term => ("residual-norm".into(), ends),
-            Op::Norm(_) | Op::Normalize { .. } => ("norm".into(), ends),
-            Op::Embed(_) => ("embedding-norm".into(), ends),
-            Op::Foreign(foreign) => (format!("tract:{}", foreign.operator), false),
-            op => (
-                String::from(op.name()),
-                *op == Op::MatmulInteger || op.is_kernel() && node.types[0].dtype.is_byte_integer(),
-            ),
+        let has = |operand: usize| operands[operand].is_some();
+        let norm = |kind: NormKind, prefix: &str| match kind {
+            NormKind::Layer | NormKind::Rms => format!("{prefix}norm"),
+            NormKind::Identity => "tokens".into(),
+            NormKind::SiluMul => "silu-mul".into(),
+            NormKind::Softmax => "softmax".into(),
+        };
+        let op = match &node.op {
+            Op::Attention(how) if how.products != Products::Float => "qop-attention".into(),
+            Op::Linear(how) => ["linear"].into_iter().chain(how.activation.map(Into::into)).join("-"),
+            Op::Normalize { kind, .. } => norm(*kind, ""),
+            Op::Norm(how) => norm(how.kind, if has(1) { "residual-" } else { "" }),
+            Op::Embed(how) => norm(how.kind, if [1, 5, 9].into_iter().any(has) { "embedding-" } else { "residual-" }),
+            Op::Foreign(foreign) => format!("tract:{}", foreign.operator),
+            op => op.name().into(),
+        };
+        let label = |dtype: DType| match dtype {
+            DType::U8 | DType::I8 => "int8".into(),
+            _ if dtype.is_byte_code() => "fp8".into(),
+            _ => dtype.to_string(),
+        };
+        let codes = node.types.iter().map(|ty| ty.dtype).find(|dtype| dtype.is_byte_code());
+        let precision = match (&node.op, operands.first()) {
+            (Op::Attention(how), _) => match how.products {
+                Products::Float => label(DType::F32),
+                Products::Int8 => label(DType::I8),
+                Products::Static(codes) => label(codes[0].dtype),
+                Products::Blocks { format: BlockFormat::Mxfp8, .. } => "mxfp8".into(),
+                Products::Blocks { format: BlockFormat::Fp8, .. } => "fp8-block".into(),
+                Products::Blocks { format: BlockFormat::Hif8, .. } => "hif8".into(),
+            },
+            (Op::Linear(_) | Op::MatmulInteger, Some(&Some(x))) => label(graph[x].dtype),
+            _ => label(codes.unwrap_or(node.types[0].dtype)),
         };
         Self {
-            op: if ends { op + "-int8" } else { op },
-            precision: if is_int8 { "int8".into() } else { node.types[0].dtype.to_string() },
+            op: codes
+                .filter(|_| node.op.ending().is_some())
+                .map_or(op.clone(), |codes| format!("{op}-{}", label(codes))),
+            precision,
             result: node.types[0].to_string(),
             nodes: node.origin.names().map(String::from).collect(),
             rules: node.origin.rules.iter().map(|rule| rule.to_string()).collect(),

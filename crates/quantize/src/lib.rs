@@ -4,11 +4,15 @@
 //! point for each token. Large tables get a scale for each row, and attentions integer products.
 
 mod attention;
-mod calibration;
+mod observe;
+mod scales;
+mod smoothing;
 mod weights;
 
-pub use attention::attention;
-pub use calibration::{Batch, Statistics};
+pub use attention::{Scheme, attention, has_float_attention};
+pub use observe::Batch;
+pub use scales::Scales;
+pub use smoothing::Statistics;
 
 use anyhow::Result;
 use qfuse_ir::{Builder, DType, Engine, Graph, NodeId, Op, Tensor, Value, Values};

@@ -24,9 +24,12 @@ pub(crate) struct Plan {
     pub shapes_follow_inputs: bool,
 }
 
-/// Whether a kernel can do without writing a result: the floats under an ending, or a norm's sum.
+/// Whether a kernel can do without writing a result: the floats under an ending, or a norm's sum and narrow copy.
 fn is_optional(step: &Step, result: usize) -> bool {
-    result == 0 && step.op.ending().is_some() || result == 1 && matches!(step.op, Op::Norm(_) | Op::Embed(_))
+    match (&step.op, result) {
+        (Op::TwinNorm(_), 0) | (Op::Norm(_) | Op::Embed(_), 1 | 2) => true,
+        (op, _) => result == 0 && op.ending().is_some(),
+    }
 }
 
 impl Plan {

@@ -181,7 +181,7 @@ impl Arena {
         }
         // The results' buffers leave the arena for the step, which lets the operands borrow the rest.
         let slot_of = |value: usize| if let Place::Slot(slot) = run.plan.places[value] { Some(slot) } else { None };
-        let mut buffers: SmallVec<[Option<Buffer>; 5]> =
+        let mut buffers: SmallVec<[Option<Buffer>; 6]> =
             step.results.clone().map(|value| Some(std::mem::take(&mut self.values.slots[slot_of(value)?]))).collect();
         let outcome = {
             let operands: SmallVec<[_; INLINE]> =
@@ -199,7 +199,7 @@ impl Arena {
                 weights: run.program.weights.of(index),
                 symbols: &symbols,
             };
-            cpu::execute(&step.op, &call, &mut results.collect::<SmallVec<[_; 5]>>(), &mut self.staging)
+            cpu::execute(&step.op, &call, &mut results.collect::<SmallVec<[_; 6]>>(), &mut self.staging)
         };
         for (value, buffer) in step.results.clone().zip(buffers) {
             if let Some((slot, buffer)) = slot_of(value).zip(buffer) {

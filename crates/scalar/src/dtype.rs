@@ -36,6 +36,8 @@ pub enum DType {
     E5M2,
     E5M2Fnuz,
     E8M0,
+    /// HiFloat8, which ONNX does not have.
+    Hif8,
     F16,
     BF16,
     F32,
@@ -49,7 +51,7 @@ macro_rules! with_element {
         $crate::with_element!(@arms $dtype, $T, $body,
             Bool $crate::Flag, U8 u8, I8 i8, U16 u16, I16 i16, U32 u32, I32 i32, U64 u64, I64 i64,
             U4 $crate::U4, I4 $crate::I4, E4M3 $crate::E4M3, E4M3Fnuz $crate::E4M3Fnuz, E5M2 $crate::E5M2,
-            E5M2Fnuz $crate::E5M2Fnuz, E8M0 $crate::E8M0,
+            E5M2Fnuz $crate::E5M2Fnuz, E8M0 $crate::E8M0, Hif8 $crate::Hif8,
             F16 $crate::f16, BF16 $crate::bf16, F32 f32, F64 f64)
     };
     (@arms $dtype:expr, $T:ident, $body:expr, $($variant:ident $element:ty),*) => {
@@ -89,7 +91,8 @@ impl DType {
     }
 
     pub fn is_float(self) -> bool {
-        matches!(self, Self::E8M0 | Self::F16 | Self::BF16 | Self::F32 | Self::F64) || self.minifloat().is_some()
+        matches!(self, Self::E8M0 | Self::Hif8 | Self::F16 | Self::BF16 | Self::F32 | Self::F64)
+            || self.minifloat().is_some()
     }
 
     /// The format of an FP8 type.
@@ -113,6 +116,7 @@ impl DType {
             Self::I8 => Some((-128.0, 127.0)),
             Self::U16 => Some((0.0, 65535.0)),
             Self::I16 => Some((-32768.0, 32767.0)),
+            Self::Hif8 => Some((-crate::hifloat8::LARGEST, crate::hifloat8::LARGEST)),
             _ => self.minifloat().map(|format| (-format.largest, format.largest)),
         }
     }
@@ -134,6 +138,11 @@ impl DType {
 
     pub fn is_integer(self) -> bool {
         !self.is_float() && self != Self::Bool
+    }
+
+    /// Whether it is an 8-bit type that values can be quantized to.
+    pub fn is_byte_code(self) -> bool {
+        self.is_byte_integer() || self.is_float() && self.code_range().is_some()
     }
 
     /// Whether the integer matrix kernels take this type.
@@ -160,6 +169,7 @@ impl DType {
             Self::E5M2 => "float8e5m2",
             Self::E5M2Fnuz => "float8e5m2fnuz",
             Self::E8M0 => "float8e8m0",
+            Self::Hif8 => "hifloat8",
             Self::F16 => "float16",
             Self::BF16 => "bfloat16",
             Self::F32 => "float",

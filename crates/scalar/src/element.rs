@@ -1,4 +1,4 @@
-use crate::{DType, Minifloat, e8m0};
+use crate::{DType, Minifloat, e8m0, hifloat8};
 use bytemuck::{Pod, Zeroable};
 use half::{bf16, f16};
 
@@ -86,6 +86,7 @@ byte_floats! {
     E5M2 |code| Minifloat::E5M2.decode(code), |x| Minifloat::E5M2.encode(x);
     E5M2Fnuz |code| Minifloat::E5M2FNUZ.decode(code), |x| Minifloat::E5M2FNUZ.encode(x);
     E8M0 e8m0::decode, e8m0::encode;
+    Hif8 hifloat8::decode, hifloat8::encode;
 }
 
 macro_rules! nibbles {

@@ -1,4 +1,4 @@
-use crate::Real;
+use crate::Code;
 use serde::{Deserialize, Serialize};
 
 /// A function of one element.
@@ -86,13 +86,17 @@ pub enum Step {
     Reversed(Binary),
     /// The first of two operands where the value is not zero, the second elsewhere.
     Select,
+    /// Sets the value aside and starts another from the operand.
+    Save,
+    /// `what was set aside ∘ value`
+    Combine(Binary),
 }
 
 impl Step {
     pub fn operands(self) -> usize {
         match self {
-            Self::Unary(_) => 0,
-            Self::Binary(_) | Self::Reversed(_) => 1,
+            Self::Unary(_) | Self::Combine(_) => 0,
+            Self::Binary(_) | Self::Reversed(_) | Self::Save => 1,
             Self::Select => 2,
         }
     }
@@ -112,24 +116,16 @@ pub enum Reduction {
 pub enum NormKind {
     Layer,
     Rms,
+    /// The other things that the norm kernel can do to a row. This one leaves it as it is.
+    Identity,
+    /// SiLU of the first half, times the second half.
+    SiluMul,
+    Softmax,
 }
 
-/// An 8-bit integer coding: `value = (code - zero) * scale`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+/// One scale for some codes: `value = (code - zero) * scale`.
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Affine {
-    pub scale: Real,
-    pub zero: i32,
-    pub signed: bool,
-}
-
-impl Affine {
-    /// The same coding with its codes moved by 128 into the other type's range, where they are not there already.
-    pub fn with_sign(self, signed: bool) -> Self {
-        Self { zero: self.zero + 128 * (i32::from(self.signed) - i32::from(signed)), signed, ..self }
-    }
-
-    /// The lowest and the highest code.
-    pub fn limits(self) -> (i32, i32) {
-        if self.signed { (-128, 127) } else { (0, 255) }
-    }
+    pub scale: f32,
+    pub code: Code,
 }

@@ -7,7 +7,14 @@ pub struct Avx2(());
 
 impl Avx2 {
     pub(crate) fn detect() -> Option<Self> {
-        (is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma")).then_some(Self(()))
+        (is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") && is_x86_feature_detected!("f16c"))
+            .then_some(Self(()))
+    }
+
+    #[inline(always)]
+    fn low_halves(self, a: __m256) -> __m128i {
+        // SAFETY: the token proves the instruction set.
+        unsafe { _mm_packus_epi32(_mm256_castsi256_si128(int(a)), _mm256_extracti128_si256::<1>(int(a))) }
     }
 
     #[inline(always)]
@@ -36,7 +43,7 @@ impl Simd for Avx2 {
     #[inline(always)]
     fn enter<R>(self, kernel: impl FnOnce() -> R) -> R {
         #[inline(never)]
-        #[target_feature(enable = "avx2,fma")]
+        #[target_feature(enable = "avx2,fma,f16c")]
         fn enabled<R>(kernel: impl FnOnce() -> R) -> R {
             kernel()
         }
@@ -86,6 +93,26 @@ impl Simd for Avx2 {
     }
 
     #[inline(always)]
+    fn load_halves(self, halves: &[u16]) -> __m256 {
+        let (mut padded, count) = ([0u16; 8], halves.len().min(8));
+        padded[..count].copy_from_slice(&halves[..count]);
+        // SAFETY: the token proves the instruction set.
+        unsafe { float(_mm256_cvtepu16_epi32(cast(padded))) }
+    }
+
+    #[inline(always)]
+    fn store_halves(self, a: __m256, halves: &mut [u16]) {
+        let count = halves.len().min(8);
+        halves[..count].copy_from_slice(&cast::<_, [u16; 8]>(self.low_halves(a))[..count]);
+    }
+
+    #[inline(always)]
+    fn widen_f16(self, a: __m256) -> __m256 {
+        // SAFETY: the token proves the instruction set.
+        unsafe { _mm256_cvtph_ps(self.low_halves(a)) }
+    }
+
+    #[inline(always)]
     fn prefetch(self, address: *const u8) {
         // SAFETY: a prefetch never faults.
         unsafe { _mm_prefetch::<_MM_HINT_T1>(address.cast()) }
@@ -108,6 +135,7 @@ impl Simd for Avx2 {
         select_less(a, b, then, otherwise) _mm256_blendv_ps(otherwise, then, _mm256_cmp_ps::<_CMP_LT_OQ>(a, b));
         to_int(a) float(_mm256_cvtps_epi32(a));
         to_float(a) _mm256_cvtepi32_ps(int(a));
+        to_f16(a) float(_mm256_cvtepu16_epi32(_mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(a)));
         int_add(a, b) float(_mm256_add_epi32(int(a), int(b)));
         int_mul(a, b) float(_mm256_mullo_epi32(int(a), int(b)));
         int_max(a, b) float(_mm256_max_epi32(int(a), int(b)));
@@ -130,6 +158,12 @@ impl Simd for Avx2 {
     fn shift_left(self, a: __m256, bits: u32) -> __m256 {
         // SAFETY: the token proves the instruction set.
         unsafe { float(_mm256_sllv_epi32(int(a), int(self.splat(bits)))) }
+    }
+
+    #[inline(always)]
+    fn shift_right(self, a: __m256, bits: u32) -> __m256 {
+        // SAFETY: the token proves the instruction set.
+        unsafe { float(_mm256_srlv_epi32(int(a), int(self.splat(bits)))) }
     }
 
     #[inline(always)]

@@ -2,7 +2,9 @@ use crate::{MAX_LANES, Simd, intrinsics};
 use std::arch::x86_64::*;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Avx512Vnni(());
+pub struct Avx512Vnni {
+    bf16: bool,
+}
 
 impl Avx512Vnni {
     pub(crate) fn detect() -> Option<Self> {
@@ -11,7 +13,7 @@ impl Avx512Vnni {
             && is_x86_feature_detected!("avx512dq")
             && is_x86_feature_detected!("avx512vl")
             && is_x86_feature_detected!("avx512vnni"))
-        .then_some(Self(()))
+        .then_some(Self { bf16: is_x86_feature_detected!("avx512bf16") })
     }
 }
 
@@ -37,6 +39,32 @@ impl Simd for Avx512Vnni {
 
     const LANES: usize = 16;
     const REGISTERS: usize = 32;
+    const MAY_DOT_BF16: bool = true;
+
+    #[inline(always)]
+    fn dots_bf16(self) -> bool {
+        self.bf16
+    }
+
+    #[inline(always)]
+    fn dot_bf16(self, sums: __m512, a: __m512, b: __m512) -> __m512 {
+        // In assembly, since the intrinsic would need a second copy of every kernel, compiled with its feature.
+        #[inline]
+        #[target_feature(enable = "avx512f")]
+        unsafe fn instruction(mut sums: __m512, a: __m512, b: __m512) -> __m512 {
+            // SAFETY: it touches only these registers.
+            unsafe {
+                std::arch::asm!(
+                    "vdpbf16ps {}, {}, {}", inout(zmm_reg) sums, in(zmm_reg) a, in(zmm_reg) b,
+                    options(pure, nomem, nostack, preserves_flags),
+                );
+            }
+            sums
+        }
+        assert!(self.bf16);
+        // SAFETY: detection found the instruction.
+        unsafe { instruction(sums, a, b) }
+    }
 
     #[inline(always)]
     fn enter<R>(self, kernel: impl FnOnce() -> R) -> R {
@@ -90,6 +118,29 @@ impl Simd for Avx512Vnni {
     }
 
     #[inline(always)]
+    fn load_halves(self, halves: &[u16]) -> __m512 {
+        // SAFETY: only lanes inside the slice are read.
+        unsafe {
+            float(_mm512_cvtepu16_epi32(match halves.len() {
+                16.. => _mm256_loadu_si256(halves.as_ptr().cast()),
+                count => _mm256_maskz_loadu_epi16(first_lanes(count), halves.as_ptr().cast()),
+            }))
+        }
+    }
+
+    #[inline(always)]
+    fn store_halves(self, a: __m512, halves: &mut [u16]) {
+        // SAFETY: only lanes inside the slice are written.
+        unsafe {
+            let narrow = _mm512_cvtepi32_epi16(int(a));
+            match halves.len() {
+                16.. => _mm256_storeu_si256(halves.as_mut_ptr().cast(), narrow),
+                count => _mm256_mask_storeu_epi16(halves.as_mut_ptr().cast(), first_lanes(count), narrow),
+            }
+        }
+    }
+
+    #[inline(always)]
     fn prefetch(self, address: *const u8) {
         // SAFETY: a prefetch never faults.
         unsafe { _mm_prefetch::<_MM_HINT_T1>(address.cast()) }
@@ -109,6 +160,8 @@ impl Simd for Avx512Vnni {
         select_less(a, b, then, otherwise) _mm512_mask_blend_ps(_mm512_cmp_ps_mask::<_CMP_LT_OQ>(a, b), otherwise, then);
         to_int(a) float(_mm512_cvtps_epi32(a));
         to_float(a) _mm512_cvtepi32_ps(int(a));
+        to_f16(a) float(_mm512_cvtepu16_epi32(_mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(a)));
+        widen_f16(a) _mm512_cvtph_ps(_mm512_cvtepi32_epi16(int(a)));
         int_add(a, b) float(_mm512_add_epi32(int(a), int(b)));
         int_mul(a, b) float(_mm512_mullo_epi32(int(a), int(b)));
         int_max(a, b) float(_mm512_max_epi32(int(a), int(b)));
@@ -122,6 +175,12 @@ impl Simd for Avx512Vnni {
     fn shift_left(self, a: __m512, bits: u32) -> __m512 {
         // SAFETY: the token proves the instruction set.
         unsafe { float(_mm512_sllv_epi32(int(a), int(self.splat(bits)))) }
+    }
+
+    #[inline(always)]
+    fn shift_right(self, a: __m512, bits: u32) -> __m512 {
+        // SAFETY: the token proves the instruction set.
+        unsafe { float(_mm512_srlv_epi32(int(a), int(self.splat(bits)))) }
     }
 
     #[inline(always)]

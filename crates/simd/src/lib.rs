@@ -12,10 +12,12 @@ mod isa;
 mod math;
 mod portable;
 mod span;
+mod storage;
 mod vector;
 
 pub use isa::Isa;
 pub use span::Span;
+pub use storage::Storage;
 pub use vector::Vector;
 
 /// The most lanes that any instruction set has.
@@ -28,6 +30,15 @@ pub trait Simd: Copy + Send + Sync {
 
     const LANES: usize;
     const REGISTERS: usize;
+    /// Whether [`Self::mul_add`] rounds once.
+    const FUSES: bool = true;
+    /// Whether some processors with this instruction set have [`Self::dot_bf16`] as one instruction.
+    const MAY_DOT_BF16: bool = false;
+
+    /// Whether this one does.
+    fn dots_bf16(self) -> bool {
+        false
+    }
 
     /// Runs `kernel` in a function of its own that is compiled for this instruction set.
     fn enter<R>(self, kernel: impl FnOnce() -> R) -> R;
@@ -39,6 +50,10 @@ pub trait Simd: Copy + Send + Sync {
     fn store(self, a: Self::Register, words: &mut [u32]);
     /// Stores the low byte of up to `LANES` lanes.
     fn store_bytes(self, a: Self::Register, bytes: &mut [u8]);
+    /// Loads up to `LANES` 16-bit values, each into the low half of a lane. Missing lanes are zero.
+    fn load_halves(self, halves: &[u16]) -> Self::Register;
+    /// Stores the low half of up to `LANES` lanes, whose high halves must be zero.
+    fn store_halves(self, a: Self::Register, halves: &mut [u16]);
     /// Asks for a line to be brought into the second-level cache. Any address is allowed.
     fn prefetch(self, address: *const u8);
 
@@ -68,6 +83,9 @@ pub trait Simd: Copy + Send + Sync {
     /// Rounds to `i32`, halves to even. The result is unspecified outside its range.
     fn to_int(self, a: Self::Register) -> Self::Register;
     fn to_float(self, a: Self::Register) -> Self::Register;
+    /// Rounds to the bits of an f16, in the low half of each lane.
+    fn to_f16(self, a: Self::Register) -> Self::Register;
+    fn widen_f16(self, a: Self::Register) -> Self::Register;
     fn int_add(self, a: Self::Register, b: Self::Register) -> Self::Register;
     fn int_mul(self, a: Self::Register, b: Self::Register) -> Self::Register;
     fn int_max(self, a: Self::Register, b: Self::Register) -> Self::Register;
@@ -75,6 +93,14 @@ pub trait Simd: Copy + Send + Sync {
     fn and(self, a: Self::Register, b: Self::Register) -> Self::Register;
     fn xor(self, a: Self::Register, b: Self::Register) -> Self::Register;
     fn shift_left(self, a: Self::Register, bits: u32) -> Self::Register;
+    fn shift_right(self, a: Self::Register, bits: u32) -> Self::Register;
+    /// Adds to `sums` the products of each lane's two pairs of bf16 values.
+    #[inline(always)]
+    fn dot_bf16(self, sums: Self::Register, a: Self::Register, b: Self::Register) -> Self::Register {
+        let high = self.splat(0xffff_0000);
+        let sums = self.mul_add(self.and(a, high), self.and(b, high), sums);
+        self.mul_add(self.shift_left(a, 16), self.shift_left(b, 16), sums)
+    }
     /// Adds to each `i32` of `sums` the exact products of the lane's four unsigned and four signed bytes.
     fn dot_bytes(self, sums: Self::Register, unsigned: Self::Register, signed: Self::Register) -> Self::Register;
 

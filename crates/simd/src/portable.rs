@@ -1,5 +1,6 @@
 use crate::{MAX_LANES, Simd};
 use bytemuck::cast;
+use qfuse_scalar::f16;
 use std::array::from_fn;
 
 /// Plain Rust, which the compiler vectorises as far as the target's baseline allows.
@@ -34,6 +35,7 @@ impl Simd for Portable {
 
     const LANES: usize = LANES;
     const REGISTERS: usize = 16;
+    const FUSES: bool = false;
 
     #[inline(never)]
     fn enter<R>(self, kernel: impl FnOnce() -> R) -> R {
@@ -61,6 +63,21 @@ impl Simd for Portable {
     }
 
     #[inline(always)]
+    fn load_halves(self, halves: &[u16]) -> Register {
+        from_fn(|lane| halves.get(lane).copied().unwrap_or(0).into())
+    }
+
+    #[inline(always)]
+    fn store_halves(self, a: Register, halves: &mut [u16]) {
+        halves.iter_mut().zip(a).for_each(|(half, lane)| *half = lane as u16);
+    }
+
+    #[inline(always)]
+    fn shift_right(self, a: Register, bits: u32) -> Register {
+        a.map(|lane| lane >> bits)
+    }
+
+    #[inline(always)]
     fn prefetch(self, _: *const u8) {}
 
     lanewise! {
@@ -77,6 +94,8 @@ impl Simd for Portable {
         select_less(a: f32, b: f32, then: u32, otherwise: u32) if a < b { then } else { otherwise };
         to_int(a: f32) round(a) as i32;
         to_float(a: i32) a as f32;
+        to_f16(a: f32) u32::from(f16::from_f32(a).to_bits());
+        widen_f16(a: u32) f16::from_bits(a as u16).to_f32();
         int_add(a: i32, b: i32) a.wrapping_add(b);
         int_mul(a: i32, b: i32) a.wrapping_mul(b);
         int_max(a: i32, b: i32) a.max(b);

@@ -80,6 +80,32 @@ impl<S: Simd, const N: usize> Span<S, N> {
         }
     }
 
+    /// Loads 16-bit values into the low halves of the lanes.
+    #[inline(always)]
+    pub(crate) fn load_halves(self, row: &[u16]) -> Vector<S, N> {
+        let (halves, mut vector) = (&row[self.start..][..N * self.lanes], Vector::splat(self.simd, 0));
+        for (index, register) in vector.registers.iter_mut().enumerate() {
+            *register = self.simd.load_halves(&halves[index * self.lanes..][..self.lanes]);
+        }
+        vector
+    }
+
+    #[inline(always)]
+    pub(crate) fn store_halves(self, row: &mut [u16], vector: Vector<S, N>) {
+        let halves = &mut row[self.start..][..N * self.lanes];
+        for index in 0..N {
+            self.simd.store_halves(vector.registers[index], &mut halves[index * self.lanes..][..self.lanes]);
+        }
+    }
+
+    /// Asks the cache for this span's part of a row at `start` with `size` bytes an element.
+    #[inline(always)]
+    pub fn prefetch(self, start: *const u8, size: usize) {
+        for offset in (0..N * S::LANES * size).step_by(64) {
+            self.simd.prefetch(start.wrapping_add(self.start * size + offset));
+        }
+    }
+
     /// Repeats one register to this span's width.
     #[inline(always)]
     pub fn repeat(self, vector: Vector<S>) -> Vector<S, N> {

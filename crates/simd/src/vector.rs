@@ -104,6 +104,9 @@ impl<S: Simd, const N: usize> Vector<S, N> {
         pub select_less(bound: impl Operand<S, N>, then: impl Operand<S, N>, otherwise: impl Operand<S, N>);
         pub to_int();
         pub to_float();
+        pub(crate) to_f16();
+        pub(crate) widen_f16();
+        pub dot_bf16(a: impl Operand<S, N>, b: impl Operand<S, N>);
         pub int_add(other: impl Operand<S, N>);
         pub int_mul(other: impl Operand<S, N>);
         pub int_max(other: impl Operand<S, N>);
@@ -124,6 +127,14 @@ impl<S: Simd, const N: usize> Vector<S, N> {
     pub fn shift_left(mut self, bits: u32) -> Self {
         for register in &mut self.registers {
             *register = self.simd.shift_left(*register, bits);
+        }
+        self
+    }
+
+    #[inline(always)]
+    pub fn shift_right(mut self, bits: u32) -> Self {
+        for register in &mut self.registers {
+            *register = self.simd.shift_right(*register, bits);
         }
         self
     }

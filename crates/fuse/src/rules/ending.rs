@@ -3,26 +3,29 @@
 use super::{borrowed, norm, variables};
 use crate::rule::{Match, Rule, require, rule};
 use egg::Id;
-use qfuse_ir::Op;
 use qfuse_ir::fused::Ending;
+use qfuse_ir::{DType, Op};
 
-/// The name of the rule, the name of the operator and its number of operands.
-const PRODUCERS: [(&str, &str, usize); 4] = [
-    ("residual-norm-int8", "norm", 5),
-    ("residual-norm-int8", "embed", 14),
-    ("linear-requantize", "linear", 8),
-    ("attention-requantize", "attention", 4),
-];
+pub(super) fn norm_rules() -> Vec<Rule> {
+    let lift =
+        rule("residual-norm-int8", ["(normalize ?how ?a ?weight ?shift)"], |m| Some(norm::of_terms(m, DType::F32)?[0]));
+    [lift].into_iter().chain(endings("residual-norm-int8", &[("norm", 5), ("embed", 14)], "(get0 {})")).collect()
+}
 
-pub(super) fn rules() -> Vec<Rule> {
-    let mut rules =
-        vec![rule("residual-norm-int8", ["(normalize ?how ?a ?weight ?shift)"], |m| Some(norm::of_terms(m)?[0]))];
-    for (name, producer, arity) in PRODUCERS {
+pub(super) fn product_rules() -> Vec<Rule> {
+    let attention = endings("attention-requantize", &[("attention", 8)], "{}");
+    endings("linear-requantize", &[("linear", 8)], "{}").into_iter().chain(attention).collect()
+}
+
+/// For operators with their numbers of operands. `floats` spells the result that is quantized.
+fn endings(name: &'static str, producers: &[(&str, usize)], floats: &str) -> Vec<Rule> {
+    let mut rules = vec![];
+    for &(producer, arity) in producers {
         let operands = variables("x", arity);
-        let body = format!("({producer} ?how {})", operands.join(" "));
-        let x = if name == "residual-norm-int8" { format!("(get0 {body})") } else { body };
+        let x = floats.replace("{}", &format!("({producer} ?how {})", operands.join(" ")));
         let quantizers = [
             (format!("(quantize-tokens {x} ?first)"), Some(Ending::PerToken)),
+            (format!("(quantize-symmetric {x} ?first)"), Some(Ending::Symmetric)),
             (format!("(dynamic-quantize {x})"), Some(Ending::Dynamic)),
             (format!("(quantize ?to {x} ?first ?second)"), None),
         ];
@@ -38,7 +41,7 @@ pub(super) fn rules() -> Vec<Rule> {
 
 fn static_ending(m: &Match) -> Option<Ending> {
     let Op::Quantize(dtype) = m.op("?to")? else { return None };
-    require(m.is_single("?first") && m.is_single("?second"))?;
+    require(m.is_single("?first") && m.is_single("?second") && (dtype.is_integer() || !m.has("?second")))?;
     Some(Ending::Static(dtype))
 }
 

@@ -13,7 +13,7 @@ const BIASED: &str = "(linear ?how ?x ?w ?bias _ ?xs ?xz ?ws ?wz)";
 
 /// Builds a layer from the variables in [`OPERANDS`].
 fn linear(m: &mut Match, activation: Option<Unary>) -> Option<Id> {
-    require(m.is_constant("?w") && m.rank("?w")? == 2)?;
+    require(m.is_constant("?w") && m.rank("?w")? == 2 || m.dtype("?w")? != DType::F32)?;
     for operand in ["?bias", "?ws", "?wz"] {
         let row = m.row(operand, m.width("?w")?)?;
         m.bind(operand, row);
@@ -21,7 +21,7 @@ fn linear(m: &mut Match, activation: Option<Unary>) -> Option<Id> {
     let is_per_row = |operand| {
         m.is_single(operand)
             || m.shape(operand)
-                .zip(m.shape("?x"))
+                .zip(m.shape(m.root))
                 .is_some_and(|(own, x)| own.len() == x.len() && own.iter().zip(x).rev().skip(1).all(|(a, b)| a.same(b)))
     };
     require(is_per_row("?xs") && is_per_row("?xz"))?;
@@ -59,7 +59,7 @@ pub(super) fn rules() -> Vec<Rule> {
             require(m.width("?x")? == m.shape("?w")?[0].size()?)?;
             m.add(m.op("?how")?, &OPERANDS).filter(|&layer| m.same_shape(layer, m.root))
         }),
-        rule("merge-qkv", [format!("(attention ?attention {} ?mask)", parts.join(" "))], merge_qkv),
+        rule("merge-qkv", [format!("(attention ?attention {} ?mask ?sq ?sk ?sv ?sp)", parts.join(" "))], merge_qkv),
     ];
     rules.extend(ACTIVATIONS.map(|activation| {
         let spelling = format!("({} {BIASED})", Op::Unary(activation).name());
@@ -77,22 +77,20 @@ fn merge_qkv(m: &mut Match) -> Option<Id> {
         view.heads.as_mut()?.first_column += widths.iter().sum::<usize>();
         widths.push(m.width(weights)?);
     }
+    require(weights.iter().all(|&weights| m.is_constant(weights) && m.rank(weights) == Some(2)))?;
     let joined = m.add(Op::Concat(1), &weights)?;
     m.bind("?w", joined);
     for operand in ["bias", "ws", "wz"] {
         let mut rows = parts(m, operand);
         if rows.iter().any(|&row| m.has(row)) {
             for (row, &width) in rows.iter_mut().zip(&widths).filter(|_| operand == "bias") {
-                *row = if m.has(*row) {
-                    *row
-                } else {
-                    m.add(Op::Constant(Tensor::vector(vec![0f32; width])), &[] as &[Id])?
-                };
+                *row = if m.has(*row) { *row } else { m.constant(Tensor::vector(vec![0f32; width]))? };
             }
             let joined = m.add(Op::Concat(0), &rows)?;
             m.bind(&format!("?{operand}"), joined);
         }
     }
     let merged = m.add(m.op("?how")?, &OPERANDS)?;
-    m.add(Op::Attention(attention), &[merged, merged, merged, m.id("?mask")])
+    ["?q", "?k", "?v"].into_iter().for_each(|operand| m.bind(operand, merged));
+    m.add(Op::Attention(attention), &super::attention::OPERANDS)
 }

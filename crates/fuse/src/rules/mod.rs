@@ -6,11 +6,15 @@ mod attention;
 mod chain;
 mod embedding;
 mod ending;
+mod half;
 mod heads;
 mod linear;
 mod norm;
 mod normalise;
+mod propagation;
 mod quantized;
+mod static_attention;
+mod tokens;
 
 use crate::rule::Rule;
 
@@ -20,30 +24,23 @@ fn stage<const N: usize>(topics: [fn() -> Vec<Rule>; N]) -> Vec<Rule> {
 
 /// The stages before quantization.
 pub(crate) fn recognising() -> Vec<Vec<Rule>> {
-    vec![
-        stage([
-            normalise::commuting,
-            normalise::rules,
-            quantized::rules,
-            norm::rules,
-            activation::rules,
-            attention::rules,
-        ]),
-        stage([heads::rules]),
-        stage([
-            normalise::commuting,
-            quantized::rules,
-            quantized::product_rules,
-            linear::rules,
-            norm::residual_rules,
-            embedding::rules,
-        ]),
+    let (commuting, moving_codes) = (normalise::commuting, quantized::rules);
+    let norms = stage([norm::rules, activation::rules, tokens::rules]);
+    let attentions = stage([attention::rules, static_attention::rules, half::attention_rules]);
+    let around_norms =
+        stage([norm::residual_rules, half::norm_rules, tokens::row_rules, embedding::rules, ending::norm_rules]);
+    [
+        [stage([commuting, normalise::rules, moving_codes, propagation::rules]), norms, attentions],
+        [heads::rules(), half::moving_casts(), vec![]],
+        [stage([commuting, moving_codes, quantized::product_rules]), linear::rules(), around_norms],
     ]
+    .map(|topics| topics.into_iter().flatten().collect())
+    .into()
 }
 
 /// The stages after it.
 pub(crate) fn finishing() -> Vec<Vec<Rule>> {
-    vec![stage([ending::rules, chain::rules])]
+    vec![stage([ending::norm_rules, ending::product_rules, chain::rules])]
 }
 
 /// `?name0 ?name1 ...`

@@ -3,7 +3,9 @@
 use crate::rule::{Match, Mention, Rule, require, rule};
 use egg::Id;
 use qfuse_ir::fused::Norm;
-use qfuse_ir::{NormKind, Op, Reduction};
+use qfuse_ir::{DType, NormKind, Op, Reduction};
+
+pub(super) const OPERANDS: [&str; 5] = ["?a", "?b", "?c", "?weight", "?shift"];
 
 fn spelled_out(name: &'static str, kind: NormKind, centred: &str) -> Rule {
     let spelling = format!("(div {centred} (sqrt (add (reduce ?mean (mul {centred} {centred})) ?epsilon)))");
@@ -34,21 +36,23 @@ fn with_row(m: &mut Match, operand: &str) -> Option<Id> {
     m.build("(normalize ?how ?x ?weight ?shift)")
 }
 
-/// The kernel with several results that a plain norm and its terms `?a`, `?b` and `?c` make.
-pub(super) fn of_terms(m: &mut Match) -> Option<Vec<Id>> {
+/// The results of the kernel that a plain norm and its terms `?a`, `?b` and `?c` make, adding in `sum`.
+pub(super) fn of_terms(m: &mut Match, sum: DType) -> Option<Vec<Id>> {
     let Op::Normalize { kind, epsilon } = m.op("?how")? else { return None };
-    let norm = m.add(Op::Norm(Norm { kind, epsilon, ending: None }), &["?a", "?b", "?c", "?weight", "?shift"])?;
+    let norm = m.add(Op::Norm(Norm { sum, ..Norm::in_f32(kind, epsilon) }), &OPERANDS)?;
     Some(m.results(norm))
 }
 
 pub(super) fn residual_rules() -> Vec<Rule> {
     let with_sum = |sum: &'static str| {
-        rule("residual-norm", [format!("(normalize ?how {sum} ?weight ?shift)")], move |m| {
+        let spellings =
+            [sum.into(), format!("(cast ?wide {sum})")].map(|x| format!("(normalize ?how {x} ?weight ?shift)"));
+        rule("residual-norm", spellings, move |m| {
             let width = m.shape(m.root)?.last()?;
             let is_whole_row =
                 |term| !m.has(term) || m.shape(term).and_then(<[_]>::last).is_some_and(|own| own.same(width));
             require(["?a", "?b", "?c"].into_iter().all(is_whole_row))?;
-            let (results, sum) = (of_terms(m)?, m.build(sum)?);
+            let (results, sum) = (of_terms(m, m.dtype("?a")?)?, m.build(sum)?);
             m.equate(sum, results[1])?;
             Some(results[0])
         })

@@ -20,8 +20,7 @@ fn in_f32(m: &mut Match, result: &str) -> Option<Id> {
 pub(super) fn rules() -> Vec<Rule> {
     let mut rules = vec![
         rule("divide-to-multiply", ["(div ?x ?divisor)"], |m| {
-            let factor = m.scalar(Some(m.number("?divisor")?.recip()).filter(|factor| factor.is_normal())?)?;
-            m.bind("?factor", factor);
+            m.bind_number("?factor", Some(m.number("?divisor")?.recip()).filter(|factor| factor.is_normal())?)?;
             in_f32(m, "(mul ?x ?factor)")
         }),
         rule("reciprocal", ["(div ?one ?x)"], |m| {
@@ -33,6 +32,13 @@ pub(super) fn rules() -> Vec<Rule> {
             3.0 => in_f32(m, "(mul ?x (mul ?x ?x))"),
             -0.5 => in_f32(m, "(reciprocal (sqrt ?x))"),
             _ => None,
+        }),
+        // A reduction that drops its axis is a reshape, which the next step often undoes.
+        rule("undo-reshape", ["(reshape (mul (reshape ?x ?flat) ?factor) ?shape)"], |m| {
+            require(m.same_shape("?x", m.root) && m.is_single("?factor"))?;
+            let (scaled, flat) = (m.build("(mul ?x ?factor)")?, m.build("(mul (reshape ?x ?flat) ?factor)")?);
+            let view = m.add(Op::Reshape, &[scaled, m.id("?flat")])?;
+            m.equate(flat, view).and(Some(scaled))
         }),
         rule("compose-transposes", ["(transpose ?outer (transpose ?inner ?x))"], |m| {
             let (Op::Transpose(outer), Op::Transpose(inner)) = (m.op("?outer")?, m.op("?inner")?) else { return None };

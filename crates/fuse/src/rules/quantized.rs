@@ -39,7 +39,11 @@ fn transpose_coding(m: &mut Match) -> Option<()> {
         if !m.is_single(operand) {
             let ones = vec![Dim::Fixed(1); m.rank("?x")? - m.rank(operand)?];
             let full = m.shaped(Op::Reshape, operand, &[&ones, m.shape(operand)?].concat())?;
-            let moved = m.add(m.op("?order")?, &[full])?;
+            let mut moved = m.add(m.op("?order")?, &[full])?;
+            // Along one axis the elements keep their order, so other rules can go on reading them.
+            if let Some(tensor) = m.tensor(operand).filter(|tensor| tensor.shape().contains(&tensor.count())) {
+                moved = m.constant(tensor.reshaped(&m.ty(moved)?.fixed_shape()?).ok()?)?;
+            }
             m.bind(operand, moved);
         }
     }

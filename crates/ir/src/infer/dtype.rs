@@ -1,7 +1,8 @@
 //! Which operands each operator needs, of which element types, and the element types of its results.
 
-use crate::DType::{self, Bool, F32, I32, I64, U8};
-use crate::{Binary, Graph, Op, Reduction, Unary};
+use crate::DType::{self, Bool, F32, I8, I32, I64, U8};
+use crate::fused::Norm;
+use crate::{Binary, Graph, NormKind, Op, Products, Reduction, Step, Unary};
 use anyhow::{Context, Result, bail, ensure};
 use itertools::Itertools;
 
@@ -35,15 +36,43 @@ impl Operands<'_> {
         indices.try_for_each(|index| if self.0[index].is_none() { Ok(()) } else { bail!("operand {index} is unused") })
     }
 
-    /// The four operands of a lookup from `first` on.
+    /// The four operands of a lookup from `first` on, whose indices may be absent.
     fn lookup(&self, first: usize) -> Result<()> {
-        self.such_that(first + 1, is_index)?;
-        if self.such_that(first, |table| table == F32 || table.is_byte_integer())? == F32 {
-            return self.absent(first + 2..first + 4);
+        self.0[first + 1].map(|_| self.such_that(first + 1, is_index)).transpose()?;
+        if !self.any(first)?.is_byte_code() {
+            return self.such_that(first, is_row_type).and(self.absent(first + 2..first + 4));
         }
         self.exactly(first + 2, F32)?;
-        self.optional([first + 3], self.any(first)?)
+        if self.any(first)?.is_integer() {
+            self.optional([first + 3], self.any(first)?)
+        } else {
+            self.absent(first + 3..first + 4)
+        }
     }
+
+    /// Three plain terms, and f32 operands after them.
+    fn terms(&self) -> Result<()> {
+        let terms = (0..3).filter(|&index| index == 0 || self.0[index].is_some());
+        terms.into_iter().try_for_each(|index| self.such_that(index, is_row_type).map(drop))?;
+        self.optional(3..self.0.len(), F32)
+    }
+}
+
+fn is_row_type(dtype: DType) -> bool {
+    dtype == F32 || dtype.is_half()
+}
+
+/// The results of a norm whose terms after the first, weight and shift are `extras`.
+fn norm(how: &Norm, extras: [Option<DType>; 4]) -> Result<Vec<DType>> {
+    ensure!(is_row_type(how.sum) && is_row_type(how.rounding), "a norm works on f32, f16 or bf16");
+    let is_plain = extras[2..] == [None; 2];
+    let fits = match how.kind {
+        NormKind::Layer | NormKind::Rms => true,
+        NormKind::SiluMul => extras == [None; 4] && how.rounding == how.sum,
+        NormKind::Identity | NormKind::Softmax => is_plain && how.rounding == F32,
+    };
+    ensure!(fits, "its operands do not fit its kind");
+    Ok(vec![F32, how.sum, how.rounding])
 }
 
 /// The element types of a graph's inputs and outputs.
@@ -60,7 +89,7 @@ pub(super) fn dtypes(op: &Op, operands: &[Option<DType>]) -> Result<Vec<DType>> 
     if let Some((body, arity, ending)) = op.before_ending() {
         let own = dtypes(&body, &operands[..arity])?;
         let codes = dtypes(&ending.op(), &[&[Some(own[0])], &operands[arity..]].concat())?;
-        ensure!(codes[0].is_byte_integer(), "an ending gives 8-bit codes");
+        ensure!(codes[0].is_byte_code(), "an ending gives 8-bit codes");
         return Ok([own, codes].concat());
     }
     let of = Operands(operands);
@@ -92,7 +121,10 @@ pub(super) fn dtypes(op: &Op, operands: &[Option<DType>]) -> Result<Vec<DType>> 
             if op.gives_bool() { Bool } else { x }
         }
         Op::Softmax => of.exactly(0, F32)?,
-        Op::Normalize { .. } => of.optional(1..3, F32).and(of.exactly(0, F32))?,
+        Op::Normalize { kind, .. } => {
+            ensure!(matches!(kind, NormKind::Layer | NormKind::Rms), "it is no norm");
+            of.optional(1..3, F32).and(of.exactly(0, F32))?
+        }
         Op::Matmul => of.exactly(0, F32).and(of.exactly(1, F32))?,
         Op::MatmulInteger => {
             of.optional([2], of.such_that(0, DType::is_byte_integer)?)?;
@@ -108,6 +140,7 @@ pub(super) fn dtypes(op: &Op, operands: &[Option<DType>]) -> Result<Vec<DType>> 
         Op::DynamicQuantize | Op::QuantizeTokens => {
             return of.exactly(0, F32).and(of.optional(1..operands.len(), F32)).and(Ok(vec![U8, F32, U8]));
         }
+        Op::QuantizeSymmetric => return of.exactly(0, F32).and(of.optional([1], F32)).and(Ok(vec![I8, F32])),
         Op::If(bodies) => {
             of.exactly(0, Bool)?;
             let [then, otherwise] = &bodies.0.iter().map(signature).collect_vec()[..] else {
@@ -130,11 +163,16 @@ pub(super) fn dtypes(op: &Op, operands: &[Option<DType>]) -> Result<Vec<DType>> 
         }
         Op::Foreign(foreign) => return Ok(foreign.results.iter().map(|ty| ty.dtype).collect()),
         Op::Chain(steps) => {
+            let nesting = steps.iter().filter(|step| matches!(step, Step::Save | Step::Combine(_)));
+            ensure!(
+                nesting.enumerate().all(|(index, step)| (*step == Step::Save) == (index % 2 == 0)),
+                "it combines what it has not saved"
+            );
             let used = 1 + steps.iter().map(|step| step.operands()).sum::<usize>();
             (0..used).try_for_each(|index| of.any(index).map(drop))?;
             of.absent(used..operands.len()).and(Ok(F32))?
         }
-        Op::Lookup => of.lookup(0).and(Ok(F32))?,
+        Op::Lookup => of.any(1).and(of.lookup(0)).and(Ok(F32))?,
         Op::Linear(_) => {
             if of.any(0)? == F32 {
                 of.exactly(1, F32).and(of.absent(4..8))?;
@@ -143,18 +181,28 @@ pub(super) fn dtypes(op: &Op, operands: &[Option<DType>]) -> Result<Vec<DType>> 
             }
             of.optional([2, 3, 4, 6], F32).and(Ok(F32))?
         }
-        Op::Norm(_) => return of.exactly(0, F32).and(of.optional(1..5, F32)).and(Ok(vec![F32, F32])),
-        Op::Embed(_) => {
-            for term in [0, 4, 8] {
-                match operands[term + 1] {
-                    Some(_) => of.lookup(term)?,
-                    None => of.optional([term], F32).and(of.absent(term + 1..term + 4))?,
-                }
-            }
-            return of.any(0).and(of.optional(12..14, F32)).and(Ok(vec![F32, F32]));
+        Op::Norm(how) => return of.terms().and(norm(how, [1, 2, 3, 4].map(|index| operands[index]))),
+        Op::TwinNorm(how) => {
+            ensure!(matches!(how.kind, NormKind::Layer | NormKind::Rms) && how.ending.is_none(), "it is no plain norm");
+            return of.terms().and(norm(how, [None; 4])).and(Ok(vec![how.sum, I8, F32, I8, F32]));
         }
-        Op::Attention(_) => {
-            (0..3).try_fold(F32, |_, index| of.exactly(index, F32)).and(of.optional([3], F32)).and(Ok(F32))?
+        Op::Embed(how) => {
+            for term in [0, 4, 8] {
+                if term == 0 || operands[term].is_some() { of.lookup(term) } else { of.absent(term..term + 4) }?;
+            }
+            return of.optional(12..14, F32).and(norm(how, [4, 8, 12, 13].map(|index| operands[index])));
+        }
+        Op::Attention(how) => {
+            let (is_valid, scales) = match how.products {
+                Products::Static(codes) => (codes.iter().all(|code| code.is_valid()), 4),
+                Products::Blocks { format, p_scale } => (format.allows_p_scale(p_scale.0), 0),
+                _ => (true, 0),
+            };
+            ensure!(is_valid, "its codes or its p_scale are not valid");
+            (0..3).chain(4..4 + scales).try_for_each(|index| of.exactly(index, F32).map(drop))?;
+            of.optional([3], if operands[3] == Some(Bool) { Bool } else { F32 })
+                .and(of.absent(4 + scales..8))
+                .and(Ok(F32))?
         }
     };
     Ok(vec![dtype])

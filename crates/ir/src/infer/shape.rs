@@ -1,11 +1,11 @@
 //! The shapes of each operator's results. Sizes that cannot be proved to clash are accepted.
 
-use crate::fused::{Attention, Ending, View};
-use crate::{Dim, Op, Shape, show_shape};
+use crate::fused::{Attention, Ending, Norm, View};
+use crate::{Dim, NormKind, Op, Shape, show_shape};
 use anyhow::{Context, Result, bail, ensure};
 use smallvec::{SmallVec, smallvec};
 
-pub type Shapes = SmallVec<[Shape; 5]>;
+pub type Shapes = SmallVec<[Shape; 6]>;
 
 /// An operand of known rank.
 #[derive(Clone, Copy)]
@@ -78,9 +78,9 @@ fn per_row(operand: Option<Known>, of: &[Dim], what: &str) -> Result<()> {
 
 fn lookup(operands: &[Option<Known>]) -> Result<Shape> {
     let [Some(table), indices, scale, zero] = *operands else { bail!("a lookup needs its table") };
+    per_row(scale, table.shape, "the table's scale").and(per_row(zero, table.shape, "the table's zero point"))?;
     let Some(indices) = indices else { return Ok(table.shape.into()) };
     let [_, width] = table.shape else { bail!("a table has rank 2") };
-    per_row(scale, table.shape, "the table's scale").and(per_row(zero, table.shape, "the table's zero point"))?;
     Ok(joined(indices.shape, [width]))
 }
 
@@ -96,6 +96,14 @@ fn norm(terms: impl Iterator<Item = Result<Shape>>, weight: Option<Known>, shift
     Ok(sum)
 }
 
+/// The shape of what a norm makes of its sum.
+fn gated(how: &Norm, mut sum: Shape) -> Result<Shape> {
+    if let (NormKind::SiluMul, Some(width)) = (how.kind, sum.last_mut()) {
+        *width = width.divided_by(&Dim::Fixed(2)).context("its rows do not have two equal halves")?;
+    }
+    Ok(sum)
+}
+
 fn is_permutation(order: &[usize], rank: usize) -> bool {
     order.len() == rank && (0..rank).all(|axis| order.contains(&axis))
 }
@@ -107,18 +115,27 @@ fn viewed(view: &View, index: usize, source: &[Dim]) -> Result<Shape> {
         let end = &Dim::from(heads.first_column) + &Dim::product(&[heads.count.into(), heads.width.into()]);
         ensure!((split_last(source)?.0 - &end).never_negative(), "operand {index} is too narrow for its heads");
     }
-    Ok(view.arrange(source, |heads| [heads.count.into(), heads.width.into()]))
+    let mut shape = view.arrange(source, |heads| [heads.count.into(), heads.width.into()]);
+    if view.group != 1 {
+        let heads = shape.iter_mut().nth_back(2).context("there are no heads to repeat")?;
+        *heads = &*heads * &view.group.into();
+    }
+    Ok(shape)
 }
 
-fn attention(how: &Attention, sources: [&[Dim]; 3], mask: Option<Known>) -> Result<Shape> {
+fn attention(how: &Attention, sources: [&[Dim]; 3], mask: Option<Known>, scales: &[Option<Known>]) -> Result<Shape> {
     let [q, k, v] = [0, 1, 2].map(|index| viewed(&how.views[index], index, sources[index]));
-    let mut scores = matmul(&q?, &k?)?;
+    let (q, k, v) = (q?, k?, v?);
+    let mut scores = matmul(&q, &k)?;
     if let Some(mask) = mask {
         let masked = broadcast(&scores, mask.shape)?;
         agree_all(&masked[masked.len() - 2..], &scores[scores.len() - 2..], "a masked head of scores")?;
         scores = masked;
     }
-    let out = matmul(&scores, &v?)?;
+    for (scale, tensor) in scales.iter().zip([&q, &k, &v, &scores]) {
+        scale.map_or(Ok(()), |scale| fits_within(scale.shape, tensor, "a scaled tensor"))?;
+    }
+    let out = matmul(&scores, &v)?;
     match &out[..] {
         [batch @ .., heads, queries, width] if how.merge_heads => Ok(joined(batch, [queries, &(heads * width)])),
         _ if how.merge_heads => bail!("there are no heads to merge"),
@@ -201,6 +218,7 @@ pub fn shapes(op: &Op, operands: &[Option<Known>]) -> Result<Option<Shapes>> {
     let x = at(0)?.shape;
     let size_of =
         |shape: &[Dim], axis: usize| shape.get(axis).cloned().with_context(|| format!("it has no axis {axis}"));
+    let terms = || operands[..3].iter().flatten().map(|term| Ok(term.shape.into()));
     let shape = match op {
         Op::Input(_) | Op::Constant(_) | Op::Sizes(_) | Op::If(_) | Op::Loop { .. } | Op::Foreign(_) => {
             bail!("its shape is its own")
@@ -259,39 +277,47 @@ pub fn shapes(op: &Op, operands: &[Option<Known>]) -> Result<Option<Shapes>> {
             shape
         }
         Op::DynamicQuantize => return Ok(Some(smallvec![x.into(), Shape::new(), Shape::new()])),
-        Op::QuantizeTokens => {
+        Op::QuantizeTokens | Op::QuantizeSymmetric => {
             let (width, tokens) = split_last(x)?;
             per_column(operands[1], width, "the smoothing")?;
-            return Ok(Some(smallvec![x.into(), joined(tokens, [&ONE]), joined(tokens, [&ONE])]));
+            let mut results: Shapes = smallvec![x.into(), joined(tokens, [&ONE])];
+            results.extend((*op == Op::QuantizeTokens).then(|| results[1].clone()));
+            return Ok(Some(results));
         }
         Op::Lookup => lookup(operands)?,
         Op::Linear(_) => {
-            let [depth, columns] = at(1)?.shape else { bail!("the weights have rank 2") };
-            let (width, tokens) = split_last(x)?;
-            agree(width, depth, "the summed axes")?;
-            let shape = joined(tokens, [columns]);
+            let (shape, columns) = (matmul(x, at(1)?.shape)?, split_last(at(1)?.shape)?.0);
             [2, 6, 7].iter().try_for_each(|&index| per_column(operands[index], columns, "a bias or weight scale"))?;
-            [4, 5].iter().try_for_each(|&index| per_row(operands[index], x, "an activation scale"))?;
+            [4, 5].iter().try_for_each(|&index| per_row(operands[index], &shape, "an activation scale"))?;
             operands[3].map_or(Ok(()), |residual| agree_all(residual.shape, &shape, "the residual"))?;
             shape
         }
-        Op::Norm(_) => {
-            norm(operands[..3].iter().flatten().map(|term| Ok(term.shape.into())), operands[3], operands[4])?
+        Op::Norm(how) => gated(how, norm(terms(), operands[3], operands[4])?)?,
+        Op::TwinNorm(_) => {
+            let sum = norm(terms(), None, None)?;
+            let (width, tokens) = split_last(&sum)?;
+            operands[3..].iter().try_for_each(|&operand| per_column(operand, width, "a weight, shift or smoothing"))?;
+            let scales = joined(tokens, [&ONE]);
+            return Ok(Some(smallvec![sum.clone(), sum.clone(), scales.clone(), sum, scales]));
         }
-        Op::Embed(_) => {
-            norm(operands[..12].chunks(4).filter(|term| term[0].is_some()).map(lookup), operands[12], operands[13])?
+        Op::Embed(how) => {
+            let terms = operands[..12].chunks(4).filter(|term| term[0].is_some()).map(lookup);
+            gated(how, norm(terms, operands[12], operands[13])?)?
         }
-        Op::Attention(how) => attention(how, [x, at(1)?.shape, at(2)?.shape], operands[3])?,
+        Op::Attention(how) => attention(how, [x, at(1)?.shape, at(2)?.shape], operands[3], &operands[4..8])?,
     };
     let mut results: Shapes = smallvec![shape.clone()];
     if matches!(op, Op::Norm(_) | Op::Embed(_)) {
-        results.push(shape.clone());
+        results.extend([shape.clone(), shape.clone()]);
     }
     if let Some(ending) = op.ending() {
         let plain = ending.op();
         let extra = &operands[operands.len() + 1 - plain.arity().unwrap_or(1)..];
         let is_one_number = |operand: &Known| operand.shape.iter().all(|size| size.is(1));
-        ensure!(ending == Ending::PerToken || extra.iter().flatten().all(is_one_number), "an ending has one scale");
+        ensure!(
+            !matches!(ending, Ending::Static(_)) || extra.iter().flatten().all(is_one_number),
+            "an ending has one scale"
+        );
         let value = Some(Known { shape: &shape, elements: None });
         let operands: SmallVec<[_; 3]> = std::iter::once(value).chain(extra.iter().copied()).collect();
         results.extend(shapes(&plain, &operands)?.into_iter().flatten());

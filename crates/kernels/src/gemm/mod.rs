@@ -1,13 +1,14 @@
-//! Matrix products in f32 and in 8-bit integers, against a right operand that is packed beforehand.
+//! Matrix products in f32, bf16 and 8-bit integers, against a right operand that is packed beforehand.
 //!
-//! Both work on 32-bit cells: one `f32`, or four bytes that follow each other along the summed axis.
+//! All work on 32-bit [`Cell`]s of values that follow each other along the summed axis.
 
 mod pack;
 mod tile;
 
-pub use pack::{Layout, Packed};
+pub use pack::{Cell, Layout, Packed};
 
 use crate::{Isa, Matrix, MatrixMut};
+use bytemuck::cast_slice;
 use qfuse_simd::{Simd, dispatch};
 use std::ops::Range;
 use tile::Panel;
@@ -24,6 +25,23 @@ pub enum Left<'a> {
     Floats(Matrix<'a, f32>),
     /// Unsigned codes. Every row must be readable up to a multiple of four bytes; what lies there is ignored.
     Codes(Matrix<'a, u8>),
+    /// The bits of bf16 values. A row of odd length must be followed by a finite one.
+    Halves(Matrix<'a, u16>),
+}
+
+impl<'a> Left<'a> {
+    /// The kind of cell, and the rows as bytes with their length in values.
+    #[inline(always)]
+    fn parts(self) -> (Cell, Matrix<'a, u8>) {
+        let bytes = |data, rows, columns, stride| Matrix { data, rows, columns, stride };
+        match self {
+            Self::Floats(left) => (Cell::Float, bytes(cast_slice(left.data), left.rows, left.columns, 4 * left.stride)),
+            Self::Halves(left) => {
+                (Cell::Halves, bytes(cast_slice(left.data), left.rows, left.columns, 2 * left.stride))
+            }
+            Self::Codes(left) => (Cell::Bytes, left),
+        }
+    }
 }
 
 /// What happens to the sums while they are in registers, in the order of the fields.
@@ -39,6 +57,8 @@ pub struct Epilogue<'a> {
     pub row_scales: Option<&'a [f32]>,
     pub column_scales: Option<&'a [f32]>,
     pub bias: Option<&'a [f32]>,
+    /// Adds to what the output holds.
+    pub accumulate: bool,
 }
 
 /// The sum of a row of codes, less its zero point each.
@@ -49,24 +69,28 @@ pub fn centred_sum(codes: &[u8], zero: i32) -> i32 {
 
 /// Multiplies `left` by some `columns` of `right`, which must start at a multiple of the lane count.
 pub fn multiply(isa: Isa, left: Left, right: Packed, columns: Range<usize>, epilogue: &Epilogue, out: MatrixMut<f32>) {
-    dispatch!(isa, |simd| multiply_with(simd, left, right, columns, epilogue, out))
+    dispatch!(isa, |simd| multiply_with(simd, left, right, 0, columns, epilogue, out))
 }
 
+/// Here `left` may cover only a part of the summed axis, from `first` on. Such a part has no zero points, and starts
+/// and ends between cells unless it ends with the axis.
 #[inline(always)]
 pub(crate) fn multiply_with<S: Simd>(
     simd: S,
     left: Left,
     right: Packed,
+    first: usize,
     columns: Range<usize>,
     epilogue: &Epilogue,
     mut out: MatrixMut<f32>,
 ) {
-    let steps = right.layout.steps();
-    let (block, widest) = match left {
-        Left::Floats(_) => (steps.div_ceil(steps.div_ceil(FLOAT_DEPTH_BLOCK).max(1)), 3),
-        // Without a byte dot product, widening the operands takes registers from the tile.
-        Left::Codes(_) => (steps, if S::REGISTERS >= 32 { 3 } else { 2 }),
-    };
+    let (cell, left) = left.parts();
+    let (layout, steps) = (right.layout, right.layout.steps_in(left.columns));
+    assert!(cell == layout.cell && first + left.columns <= layout.depth);
+    let is_blocked = cell == Cell::Float && steps > FLOAT_DEPTH_BLOCK && !epilogue.accumulate;
+    let block = if is_blocked { steps.div_ceil(steps.div_ceil(FLOAT_DEPTH_BLOCK)) } else { steps };
+    // Without a byte dot product, widening the operands takes registers from the tile.
+    let widest = if cell == Cell::Bytes && S::REGISTERS < 32 { 2 } else { 3 };
     let mut first_step = 0;
     loop {
         let steps_here = first_step..steps.min(first_step + block);
@@ -78,7 +102,8 @@ pub(crate) fn multiply_with<S: Simd>(
             };
             let end = columns.end.min(start + strips * S::LANES);
             let out = out.block(0..out.rows(), start - columns.start..end - columns.start);
-            Panel::new::<S>(left, right, steps_here.clone(), start..end, epilogue, out).run(simd);
+            Panel::new::<S>(left, right, layout.steps_in(first), steps_here.clone(), start..end, epilogue, out)
+                .run(simd);
             start = end;
         }
         first_step = steps_here.end;

@@ -4,11 +4,20 @@
 use crate::{Isa, Matrix};
 use qfuse_simd::{Simd, Vector, dispatch};
 
+/// What 32 bits of an operand hold along the summed axis.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Cell {
+    Float = 1,
+    /// Two bf16 values. Only for processors that have their dot product.
+    Halves = 2,
+    Bytes = 4,
+}
+
 /// The sizes of a packed matrix.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Layout {
     pub(crate) lanes: usize,
-    pub integer: bool,
+    pub cell: Cell,
     pub depth: usize,
     pub columns: usize,
 }
@@ -20,13 +29,18 @@ pub struct Packed<'a> {
 }
 
 impl Layout {
-    pub fn new(isa: Isa, integer: bool, depth: usize, columns: usize) -> Self {
-        Self { lanes: isa.lanes(), integer, depth, columns }
+    pub fn new(isa: Isa, cell: Cell, depth: usize, columns: usize) -> Self {
+        Self { lanes: isa.lanes(), cell, depth, columns }
     }
 
     #[inline(always)]
     pub(crate) fn steps(self) -> usize {
-        if self.integer { self.depth.div_ceil(4) } else { self.depth }
+        self.steps_in(self.depth)
+    }
+
+    #[inline(always)]
+    pub(crate) fn steps_in(self, depth: usize) -> usize {
+        (depth + self.cell as usize - 1) >> (self.cell as usize).trailing_zeros()
     }
 
     #[inline(always)]
@@ -41,7 +55,7 @@ impl Layout {
 
     /// Packs a matrix of floats into `cells`.
     pub fn pack_floats(self, isa: Isa, matrix: Matrix<f32>, cells: &mut [u32]) {
-        assert_eq!(self, Self::new(isa, false, matrix.rows, matrix.columns));
+        assert_eq!(self, Self::new(isa, Cell::Float, matrix.rows, matrix.columns));
         dispatch!(isa, |simd| {
             for step in 0..self.depth {
                 self.pack_float_row(simd, step, matrix.row(step), cells);
@@ -58,7 +72,7 @@ impl Layout {
 
     /// Packs a matrix of codes as signed bytes. Unsigned ones move down by 128, and so must their zero points.
     pub fn pack_codes(self, isa: Isa, matrix: Matrix<u8>, signed: bool, cells: &mut [u32]) {
-        assert_eq!(self, Self::new(isa, true, matrix.rows, matrix.columns));
+        assert_eq!(self, Self::new(isa, Cell::Bytes, matrix.rows, matrix.columns));
         dispatch!(isa, |simd| self.interleave(simd, matrix, signed, cells))
     }
 

@@ -1,13 +1,17 @@
 //! The micro-kernel: a tile of sums kept in registers from its first product to the end of its epilogue.
 
-use super::{Epilogue, Left, Packed};
-use crate::MatrixMut;
+use super::{Cell, Epilogue, Packed};
+use crate::{Matrix, MatrixMut};
 use qfuse_simd::{Simd, Vector, outline};
 use std::{ops::Range, ptr::null, slice};
 
+const FLOAT: u8 = Cell::Float as u8;
+const HALVES: u8 = Cell::Halves as u8;
+const BYTES: u8 = Cell::Bytes as u8;
+
 /// All rows of up to three strips of columns. `new` checks every bound that the raw pointers rely on.
 pub(super) struct Panel {
-    integer: bool,
+    cell: Cell,
     rows: usize,
     columns: usize,
     steps: usize,
@@ -15,6 +19,7 @@ pub(super) struct Panel {
     resumes: bool,
     finishes: bool,
     keep_integers: bool,
+    accumulates: bool,
     left: *const u8,
     left_stride: usize,
     right: *const u32,
@@ -38,32 +43,35 @@ fn checked<T>(values: Option<&[T]>, range: Range<usize>) -> *const T {
 impl Panel {
     #[inline(always)]
     pub(super) fn new<S: Simd>(
-        left: Left,
+        left: Matrix<u8>,
         right: Packed,
+        skipped_steps: usize,
         steps: Range<usize>,
         columns: Range<usize>,
         epilogue: &Epilogue,
         mut out: MatrixMut<f32>,
     ) -> Self {
         let (layout, rows) = (right.layout, out.rows());
-        let (integer, bytes, left_rows, depth, left_stride) = match left {
-            Left::Floats(left) => (false, bytemuck::cast_slice(left.data), left.rows, left.columns, 4 * left.stride),
-            Left::Codes(left) => (true, left.data, left.rows, left.columns, left.stride),
-        };
-        assert!((integer, depth, left_rows, S::LANES) == (layout.integer, layout.depth, rows, layout.lanes));
-        assert!(rows == 0 || (rows - 1) * left_stride + 4 * layout.steps() <= bytes.len());
-        assert!(layout.cells() <= right.cells.len() && steps.end <= layout.steps());
+        let (bytes, left_stride, left_steps) = (left.data, left.stride, layout.steps_in(left.columns));
+        assert!(left.rows == rows && layout.lanes == S::LANES);
+        assert!(rows == 0 || (rows - 1) * left_stride + 4 * left_steps <= bytes.len());
+        assert!(
+            layout.cells() <= right.cells.len()
+                && steps.end <= left_steps
+                && skipped_steps + left_steps <= layout.steps()
+        );
         assert!(columns.start.is_multiple_of(S::LANES) && columns.end <= layout.columns);
-        assert!(columns.len() == out.columns() && (!integer || steps.len() == layout.steps()));
+        assert!(columns.len() == out.columns() && (epilogue.row_zeros.is_none() || steps.len() == layout.steps()));
         let (out, out_stride) = out.raw();
-        let first_cell = columns.start / S::LANES * layout.strip_cells() + steps.start * S::LANES;
+        let first_cell = columns.start / S::LANES * layout.strip_cells() + (skipped_steps + steps.start) * S::LANES;
         Self {
-            integer,
+            cell: layout.cell,
             rows,
             columns: columns.len(),
             steps: steps.len(),
             resumes: steps.start > 0,
-            finishes: steps.end == layout.steps(),
+            finishes: steps.end == left_steps,
+            accumulates: epilogue.accumulate,
             keep_integers: epilogue.keep_integers,
             left: bytes.as_ptr().wrapping_add(4 * steps.start),
             left_stride,
@@ -82,26 +90,29 @@ impl Panel {
 
     #[inline(always)]
     pub(super) fn run<S: Simd>(&self, simd: S) {
-        match (self.integer, self.columns.div_ceil(S::LANES)) {
-            (false, 1) => self.by_height::<S, false, 1>(simd),
-            (false, 2) => self.by_height::<S, false, 2>(simd),
-            (false, 3) => self.by_height::<S, false, 3>(simd),
-            (true, 1) => self.by_height::<S, true, 1>(simd),
-            (true, 2) => self.by_height::<S, true, 2>(simd),
-            (true, 3) if S::REGISTERS >= 32 => self.by_height::<S, true, 3>(simd),
-            _ => unreachable!("a panel is at most one tile wide"),
+        match (self.cell, self.columns.div_ceil(S::LANES)) {
+            (Cell::Float, 1) => self.by_height::<S, FLOAT, 1>(simd),
+            (Cell::Float, 2) => self.by_height::<S, FLOAT, 2>(simd),
+            (Cell::Float, 3) => self.by_height::<S, FLOAT, 3>(simd),
+            (Cell::Bytes, 1) => self.by_height::<S, BYTES, 1>(simd),
+            (Cell::Bytes, 2) => self.by_height::<S, BYTES, 2>(simd),
+            (Cell::Bytes, 3) if const { S::REGISTERS >= 32 } => self.by_height::<S, BYTES, 3>(simd),
+            (Cell::Halves, 1) if const { S::MAY_DOT_BF16 } => self.by_height::<S, HALVES, 1>(simd),
+            (Cell::Halves, 2) if const { S::MAY_DOT_BF16 } => self.by_height::<S, HALVES, 2>(simd),
+            (Cell::Halves, 3) if const { S::MAY_DOT_BF16 } => self.by_height::<S, HALVES, 3>(simd),
+            _ => unreachable!("no tile fits this panel"),
         }
     }
 
     /// Covers the rows with tiles of full height and one shorter tile.
     #[inline(always)]
-    fn by_height<S: Simd, const INTEGER: bool, const C: usize>(&self, simd: S) {
+    fn by_height<S: Simd, const CELL: u8, const C: usize>(&self, simd: S) {
         let height = if S::REGISTERS >= 32 { 8 } else { 4 };
         let whole = self.rows / height * height;
         macro_rules! tiles {
             ($height:expr, $rows:expr; $($R:literal)*) => {
                 match $height {
-                    $($R if const { 4 * $R <= S::REGISTERS } => outline!(simd, self.tiles::<S, INTEGER, $R, C>(simd, $rows)),)*
+                    $($R if const { 4 * $R <= S::REGISTERS } => outline!(simd, self.tiles::<S, CELL, $R, C>(simd, $rows)),)*
                     _ => {}
                 }
             };
@@ -113,7 +124,7 @@ impl Panel {
     }
 
     #[inline(always)]
-    fn tiles<S: Simd, const INTEGER: bool, const R: usize, const C: usize>(&self, simd: S, rows: Range<usize>) {
+    fn tiles<S: Simd, const CELL: u8, const R: usize, const C: usize>(&self, simd: S, rows: Range<usize>) {
         // While they work, the tiles share out the job of fetching the next panel, a part of one strip each.
         let tiles = rows.len() / R;
         let pace = (4 * S::LANES).div_ceil((tiles / C).max(1));
@@ -123,9 +134,9 @@ impl Panel {
             let row = rows.start + tile * R;
             // SAFETY: the tile's rows and strips lie inside the panel, whose bounds `new` checked.
             unsafe {
-                let mut sums = self.start::<S, INTEGER, R, C>(simd, row);
-                self.accumulate::<S, INTEGER, R, C>(simd, row, &mut sums, ahead, pace);
-                self.finish::<S, INTEGER, R, C>(simd, row, sums);
+                let mut sums = self.start::<S, CELL, R, C>(simd, row);
+                self.accumulate::<S, CELL, R, C>(simd, row, &mut sums, ahead, pace);
+                self.finish::<S, CELL, R, C>(simd, row, sums);
             }
         }
     }
@@ -144,7 +155,7 @@ impl Panel {
     }
 
     #[inline(always)]
-    unsafe fn start<S: Simd, const INTEGER: bool, const R: usize, const C: usize>(
+    unsafe fn start<S: Simd, const CELL: u8, const R: usize, const C: usize>(
         &self,
         simd: S,
         row: usize,
@@ -152,14 +163,14 @@ impl Panel {
         let mut sums = [[Vector::splat(simd, 0); C]; R];
         // SAFETY: as in `tiles`.
         unsafe {
-            if INTEGER && !self.row_zeros.is_null() {
+            if CELL == BYTES && !self.row_zeros.is_null() {
                 each!(r < R, c < C, {
                     let column_sums = self.right.add(c * self.strip_cells + self.steps * S::LANES);
                     let column_sums = Vector::load(simd, slice::from_raw_parts(column_sums, S::LANES));
                     sums[r][c] = column_sums.int_mul(self.row_zeros.add(row + r).read().wrapping_neg());
                 });
             }
-            if !INTEGER && self.resumes {
+            if CELL == FLOAT && self.resumes {
                 each!(
                     r < R,
                     c < C,
@@ -171,7 +182,7 @@ impl Panel {
     }
 
     #[inline(always)]
-    unsafe fn accumulate<S: Simd, const INTEGER: bool, const R: usize, const C: usize>(
+    unsafe fn accumulate<S: Simd, const CELL: u8, const R: usize, const C: usize>(
         &self,
         simd: S,
         row: usize,
@@ -191,7 +202,11 @@ impl Panel {
                 each!(r < R, c < C, {
                     let cell = left.add(r * self.left_stride).cast::<u32>().read_unaligned();
                     let sum = sums[r][c];
-                    sums[r][c] = if INTEGER { sum.dot_bytes(cell, weights[c]) } else { weights[c].mul_add(cell, sum) };
+                    sums[r][c] = match CELL {
+                        BYTES => sum.dot_bytes(cell, weights[c]),
+                        HALVES => sum.dot_bf16(cell, weights[c]),
+                        _ => weights[c].mul_add(cell, sum),
+                    };
                 });
                 (left, right, ahead) = (left.add(4), right.add(S::LANES), ahead.wrapping_add(pace));
             }
@@ -199,7 +214,7 @@ impl Panel {
     }
 
     #[inline(always)]
-    unsafe fn finish<S: Simd, const INTEGER: bool, const R: usize, const C: usize>(
+    unsafe fn finish<S: Simd, const CELL: u8, const R: usize, const C: usize>(
         &self,
         simd: S,
         row: usize,
@@ -207,14 +222,14 @@ impl Panel {
     ) {
         // SAFETY: as in `tiles`.
         unsafe {
-            if INTEGER && !self.column_zeros.is_null() {
+            if CELL == BYTES && !self.column_zeros.is_null() {
                 each!(r < R, c < C, {
                     let zeros = self.load::<S, C, _>(simd, self.column_zeros, c);
                     sums[r][c] = sums[r][c].int_add(zeros.int_mul(self.row_sums.add(row + r).read().wrapping_neg()));
                 });
             }
             if self.finishes && !self.keep_integers {
-                if INTEGER {
+                if CELL == BYTES {
                     each!(r < R, c < C, sums[r][c] = sums[r][c].to_float());
                 }
                 if !self.row_scales.is_null() {
@@ -228,6 +243,12 @@ impl Panel {
                     each!(_r < 1, c < C, bias[c] = self.load::<S, C, _>(simd, self.bias, c));
                 }
                 each!(r < R, c < C, sums[r][c] = sums[r][c].mul_add(scales[c], bias[c]));
+                if self.accumulates {
+                    each!(r < R, c < C, {
+                        sums[r][c] =
+                            sums[r][c] + self.load::<S, C, _>(simd, self.out.add((row + r) * self.out_stride), c);
+                    });
+                }
             }
             let (out, stride, last) = (self.out, self.out_stride, self.width::<S, C>(C - 1));
             let place = |r: usize, c: usize| out.add((row + r) * stride + c * S::LANES);

@@ -1,9 +1,9 @@
 use crate::{assert_close, floats, on_every_isa};
 use fastrand::Rng;
 use itertools::{Itertools, iproduct};
-use qfuse_kernels::attention::{Head, Keys, Mask, Scratch};
+use qfuse_kernels::attention::{Head, Keys, Plane, Scratch};
 use qfuse_kernels::{Isa, Matrix, MatrixMut};
-use qfuse_scalar::{Affine, Products};
+use qfuse_scalar::{Code, DType, Element, Products, with_element};
 
 const SCALE: f32 = 0.2;
 /// Queries, keys, their depth, and the width of the values.
@@ -14,13 +14,21 @@ struct Case {
     operands: [Vec<f32>; 3],
     /// One row for each query, or one for all.
     mask: Vec<f32>,
+    /// Static scales with their strides.
+    scales: [(Vec<f32>, [usize; 2]); 4],
 }
 
 impl Case {
     fn new(random: &mut Rng, sizes @ [queries, keys, depth, width]: [usize; 4], mask_rows: usize) -> Self {
         let operands = [queries * depth, keys * depth, keys * width].map(|size| floats(random, size));
         let mask = (0..mask_rows * keys).map(|_| if random.u8(..4) == 0 { f32::MIN } else { random.f32() }).collect();
-        Self { sizes, operands, mask }
+        // With a row for each query, the mask is causal too.
+        let is_ahead = |index: usize| mask_rows > 1 && index % keys > index / keys + keys / 3;
+        let mask = Vec::into_iter(mask)
+            .enumerate()
+            .map(|(index, mask)| if is_ahead(index) { f32::NEG_INFINITY } else { mask })
+            .collect();
+        Self { sizes, operands, mask, scales: [(); 4].map(|()| (vec![1.0], [0, 0])) }
     }
 
     fn run(&self, isa: Isa, products: Products, zero_undefined_rows: bool) -> Vec<f32> {
@@ -29,13 +37,18 @@ impl Case {
             queries: Matrix::new(q, queries, depth),
             keys: Keys::Rows(Matrix::new(k, keys, depth)),
             values: Matrix::new(v, keys, width),
-            mask: Some(Mask {
+            mask: Some(Plane {
                 values: &self.mask,
-                query_stride: if self.mask.len() > keys { keys } else { 0 },
-                key_stride: 1,
+                row_stride: if self.mask.len() > keys { keys } else { 0 },
+                column_stride: 1,
             }),
             scale: SCALE,
             products,
+            scales: self.scales.each_ref().map(|(values, [row_stride, column_stride])| Plane {
+                values,
+                row_stride: *row_stride,
+                column_stride: *column_stride,
+            }),
             zero_undefined_rows,
         };
         let (mut out, mut scratch) = (vec![7.0; queries * width], Scratch::default());
@@ -49,10 +62,13 @@ impl Case {
         out
     }
 
-    /// `round` is given each operand's index, with 3 for the probabilities.
-    fn reference(&self, round: impl Fn(usize, f64) -> f64) -> Vec<f64> {
+    /// `round` is given each operand's index, with 3 for the probabilities, and the value's row and column.
+    fn reference(&self, round: impl Fn(usize, [usize; 2], f64) -> f64) -> Vec<f64> {
         let [queries, keys, depth, width] = self.sizes;
-        let at = |operand: usize, index: usize| round(operand, self.operands[operand][index].into());
+        let at = |operand: usize, index: usize| {
+            let length = if operand == 2 { width } else { depth };
+            round(operand, [index / length, index % length], self.operands[operand][index].into())
+        };
         let row = |query: usize| {
             let score = |key: usize| {
                 let product: f64 = (0..depth).map(|d| at(0, query * depth + d) * at(1, key * depth + d)).sum();
@@ -61,7 +77,7 @@ impl Case {
             let scores = (0..keys).map(score).collect_vec();
             let peak = scores.iter().copied().fold(f64::NEG_INFINITY, f64::max);
             let total: f64 = scores.iter().map(|score| (score - peak).exp()).sum();
-            let weights = scores.iter().map(|score| round(3, (score - peak).exp() / total)).collect_vec();
+            let weights = (0..keys).map(|key| round(3, [query, key], (scores[key] - peak).exp() / total)).collect_vec();
             (0..width).map(|d| (0..keys).map(|key| weights[key] * at(2, key * width + d)).sum()).collect_vec()
         };
         (0..queries).flat_map(row).collect()
@@ -78,7 +94,7 @@ fn for_each_case(check: impl Fn(Isa, Case)) {
 #[test]
 fn float_and_int8_follow_the_definition() {
     for_each_case(|isa, case| {
-        let wanted = case.reference(|_, x| x);
+        let wanted = case.reference(|_, _, x| x);
         assert_close(&case.run(isa, Products::Float, false), &wanted, 2e-6, (isa, case.sizes));
         assert_close(&case.run(isa, Products::Int8, false), &wanted, 0.05, (isa, case.sizes));
     });
@@ -86,22 +102,34 @@ fn float_and_int8_follow_the_definition() {
 
 #[test]
 fn static_scales_round_the_probabilities_after_normalising() {
-    let coding = |scale: f32, zero, signed| Affine { scale: scale.into(), zero, signed };
-    let codings =
-        [coding(0.0625, -3, true), coding(0.03125, 120, false), coding(0.0625, 5, true), coding(0.03, 4, false)];
-    let [query, key, value, probability] = codings;
-    for_each_case(|isa, case| {
-        let wanted = case.reference(|operand, x| {
-            let (Affine { scale, zero, .. }, (low, high)) = (codings[operand], codings[operand].limits());
-            (x / f64::from(scale.0)).round_ties_even().clamp((low - zero).into(), (high - zero).into())
-                * f64::from(scale.0)
-        });
-        assert_close(
-            &case.run(isa, Products::Static { query, key, value, probability }, false),
-            &wanted,
-            1e-5,
-            (isa, case.sizes),
-        );
+    let integers =
+        [(DType::I8, -3), (DType::U8, 120), (DType::I8, 5), (DType::U8, 4)].map(|(dtype, zero)| Code { dtype, zero });
+    let floats = [DType::E4M3Fnuz, DType::E4M3, DType::E5M2, DType::E4M3Fnuz].map(Code::from);
+    // One scale each; scales that can wait until after the product; and scales that cannot.
+    let strides = [[[0, 0]; 4], [[1, 0], [1, 0], [0, 1], [1, 0]], [[0, 1], [0, 1], [1, 0], [0, 1]]];
+    for_each_case(|isa, mut case| {
+        for (codes, strides) in iproduct!([integers, floats], strides) {
+            case.scales =
+                strides.map(|strides| ((0..600).map(|index| 0.03125 / (1 << (index % 3)) as f32).collect(), strides));
+            let wanted = case.reference(|operand, [row, column], x| {
+                let (Code { dtype, zero }, (scales, [down, across])) = (codes[operand], &case.scales[operand]);
+                let (scale, (low, high)) =
+                    (f64::from(scales[row * down + column * across]), dtype.code_range().unwrap());
+                let clamped = (x / scale).clamp(f64::from(low) - f64::from(zero), f64::from(high) - f64::from(zero));
+                scale
+                    * if dtype.is_integer() {
+                        clamped.round_ties_even()
+                    } else {
+                        with_element!(dtype, |T| T::from_f64(clamped).to_f64())
+                    }
+            });
+            assert_close(
+                &case.run(isa, Products::Static(codes), false),
+                &wanted,
+                1e-5,
+                (isa, case.sizes, codes, strides),
+            );
+        }
     });
 }
 
@@ -120,6 +148,7 @@ fn hidden_keys_do_not_touch_int8_results() {
 fn a_row_with_every_key_hidden_is_nan_or_zero() {
     on_every_isa(|isa, random| {
         let mut case = Case::new(random, [3, 5, 4, 2], 3);
+        case.mask.fill(0.0);
         case.mask[..5].fill(f32::NEG_INFINITY);
         for products in [Products::Float, Products::Int8] {
             let (plain, guarded) = (case.run(isa, products, false), case.run(isa, products, true));

@@ -1,6 +1,6 @@
 use crate::{assert_close, floats, on_every_isa};
 use itertools::{Itertools, iproduct};
-use qfuse_kernels::gemm::{Epilogue, Layout, Left, Packed, centred_sum, multiply};
+use qfuse_kernels::gemm::{Cell, Epilogue, Layout, Left, Packed, centred_sum, multiply};
 use qfuse_kernels::{Isa, Matrix, MatrixMut};
 
 const COLUMNS: [usize; 7] = [1, 9, 16, 33, 48, 64, 115];
@@ -11,7 +11,7 @@ fn float_products_with_an_epilogue() {
         for (rows, depth, columns) in iproduct!((1..=9).chain([17]), [0, 1, 5, 800], COLUMNS) {
             let [a, b, bias, row_scales] =
                 [rows * depth, depth * columns, columns, rows].map(|size| floats(random, size));
-            let layout = Layout::new(isa, false, depth, columns);
+            let layout = Layout::new(isa, Cell::Float, depth, columns);
             let (mut cells, mut out) = (vec![u32::MAX; layout.cells()], vec![f32::NAN; rows * columns]);
             layout.pack_floats(isa, Matrix::new(&b, depth, columns), &mut cells);
             let epilogue = Epilogue { bias: Some(&bias), row_scales: Some(&row_scales), ..Epilogue::default() };
@@ -44,7 +44,7 @@ fn check_integers(isa: Isa, [rows, depth, columns]: [usize; 3], signed: bool, mu
         })
         .collect::<Vec<i32>>();
 
-    let layout = Layout::new(isa, true, depth, columns);
+    let layout = Layout::new(isa, Cell::Bytes, depth, columns);
     let mut cells = vec![u32::MAX; layout.cells()];
     layout.pack_codes(isa, Matrix::new(&b, depth, columns), signed, &mut cells);
     let run = |epilogue: Epilogue| {

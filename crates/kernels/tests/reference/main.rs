@@ -1,6 +1,7 @@
 //! Each kernel against a plain reference, on every instruction set that the machine has.
 
 mod attention;
+mod blocks;
 mod gemm;
 mod rows;
 

@@ -10,7 +10,8 @@ __version__: str
 class _Options(TypedDict, total=False):
     quantize: Literal["int8"] | None
     calibration: str | PathLike[str] | None
-    attention: Literal["float", "int8"] | None
+    attention: Literal["float", "int8", "fp8", "fp8-block", "mxfp8", "hif8"] | None
+    attention_scales: str | PathLike[str] | None
     no_fuse: bool
     disable_rule: str | Sequence[str] | None
     threads: int | None

@@ -7,8 +7,8 @@ use super::{Call, Output, Scratch};
 use anyhow::{Result, ensure};
 use bytemuck::cast_slice;
 use qfuse_ir::fused::{Attention, View};
-use qfuse_ir::{Products, TensorView};
-use qfuse_kernels::attention::{Head, Keys, Mask};
+use qfuse_ir::{DType, Products, TensorView};
+use qfuse_kernels::attention::{Head, Keys, Plane};
 use qfuse_kernels::gemm::ROW_GRAIN;
 use qfuse_kernels::{Buffer, Matrix, MatrixMut};
 use smallvec::SmallVec;
@@ -24,7 +24,7 @@ const MOST_INT8_KEYS: usize = 1 << 16;
 
 /// The matrices in the last two axes of an operand.
 struct Operand<'a> {
-    values: &'a [f32],
+    bytes: &'a [u8],
     /// From a head, counted over the whole batch, to its first element.
     heads: Strided,
     sizes: [usize; 2],
@@ -44,16 +44,42 @@ impl<'a> Operand<'a> {
         }
         let (leading, first) =
             (shape.len() - 2, view.and_then(|view| view.heads).map_or(0, |heads| heads.first_column));
+        let heads = match (view.map_or(1, |view| view.group), batch.split_last()) {
+            // The heads of a group are one more axis, along which nothing moves.
+            (group @ 2.., Some((heads, outer))) => {
+                let shape: SmallVec<[usize; 5]> = shape[..leading].iter().copied().chain([1]).collect();
+                let batch: SmallVec<[usize; 5]> = outer.iter().copied().chain([heads / group, group]).collect();
+                Strided::spread(first, &shape, &strides, &batch)
+            }
+            _ => Strided::spread(first, &shape[..leading], &strides, batch),
+        };
         Self {
-            values: cast_slice(source.bytes),
-            heads: Strided::spread(first, &shape[..leading], &strides, batch),
+            bytes: source.bytes,
+            heads,
             sizes: [shape[leading], shape[leading + 1]],
             strides: [strides[leading] as usize, strides[leading + 1] as usize],
         }
     }
 
     fn start(&self, head: usize) -> &'a [f32] {
-        self.values.get(self.heads.at(head)..).unwrap_or_default()
+        cast_slice(self.bytes).get(self.heads.at(head)..).unwrap_or_default()
+    }
+
+    /// One head of a boolean mask, as what is added to the scores.
+    fn additive<'b>(&self, head: usize, room: &'b mut Buffer) -> &'b [f32] {
+        let shown = &self.bytes[self.heads.at(head)..][..self.sizes[0] * self.sizes[1]];
+        let values = room.take(shown.len());
+        values
+            .iter_mut()
+            .zip(shown)
+            .for_each(|(value, &shown)| *value = if shown != 0 { 0.0 } else { f32::NEG_INFINITY });
+        values
+    }
+
+    /// The `values` of one head of a mask or a scale, with the rows along `axis`.
+    fn plane<'b>(&self, values: &'b [f32], axis: usize) -> Plane<'b> {
+        let stride = |axis: usize| if self.sizes[axis] == 1 { 0 } else { self.strides[axis] };
+        Plane { values, row_stride: stride(axis), column_stride: stride(1 - axis) }
     }
 
     /// One head, with the rows along `axis`.
@@ -68,6 +94,7 @@ struct Heads<'a> {
     /// Queries, transposed keys and values.
     operands: [Operand<'a>; 3],
     mask: Option<Operand<'a>>,
+    scales: [Option<Operand<'a>>; 4],
     /// The heads side by side in a row of the result.
     merged: usize,
 }
@@ -79,10 +106,14 @@ impl Producer for Heads<'_> {
         let (sequence, first) = (rows.start / length, rows.start % length);
         for column in columns.clone().step_by(width) {
             let index = sequence * self.merged + column / width;
+            let scale = |part: usize| {
+                self.scales[part]
+                    .as_ref()
+                    .map_or(Plane::ONE, |scale| scale.plane(scale.start(index), usize::from(part == 1)))
+            };
+            let is_boolean = self.call.operands[3].is_some_and(|mask| mask.dtype == DType::Bool);
             let mask = self.mask.as_ref().map(|mask| {
-                let [query_stride, key_stride] =
-                    [0, 1].map(|axis| if mask.sizes[axis] == 1 { 0 } else { mask.strides[axis] });
-                Mask { values: mask.start(index), query_stride, key_stride }
+                mask.plane(if is_boolean { mask.additive(index, &mut scratch.terms) } else { mask.start(index) }, 0)
             });
             let head = Head {
                 queries: queries.matrix(index, 0),
@@ -93,6 +124,7 @@ impl Producer for Heads<'_> {
                 },
                 values: values.matrix(index, 0),
                 mask,
+                scales: [0, 1, 2, 3].map(scale),
                 scale: self.how.scale.0,
                 products: self.how.products,
                 zero_undefined_rows: self.how.zero_undefined_rows,
@@ -131,6 +163,7 @@ pub(super) fn attend(how: &Attention, call: &Call, results: &mut [Output], stagi
         Cuts::new(length, row_parts, ROW_GRAIN).repeated(sequences),
         Cuts::new(merged * width, column_parts, width.max(1)),
     );
-    let mask = call.operands[3].map(|mask| Operand::new(mask, None, &batch));
-    produce(call, &Heads { call, how, operands, mask, merged }, grid, how.ending, results, staging)
+    let [mask, scales @ ..] =
+        [3, 4, 5, 6, 7].map(|index| call.operands[index].map(|source| Operand::new(source, None, &batch)));
+    produce(call, &Heads { call, how, operands, mask, scales, merged }, grid, how.ending, results, staging)
 }

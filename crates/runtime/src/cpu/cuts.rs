@@ -27,6 +27,11 @@ impl Cuts {
         Self::new(length, 1, 1)
     }
 
+    /// All columns of each output, however many it has.
+    pub fn whole_rows() -> Self {
+        Self::whole(usize::MAX / 2)
+    }
+
     pub fn repeated(self, repeats: usize) -> Self {
         Self { repeats, ..self }
     }
@@ -59,7 +64,7 @@ impl<T: Send> Divisible for MatrixMut<'_, T> {
     where
         Self: 'a;
 
-    /// Columns past a narrow matrix's edge are left out, so that it can be cut beside a wide one.
+    /// Columns past the edge are left out, so that matrices of different widths can be cut by rows together.
     unsafe fn share(&self, rows: Range<usize>, columns: Range<usize>) -> MatrixMut<'_, T> {
         // SAFETY: passed on to the caller.
         unsafe { MatrixMut::share(self, rows, columns.start.min(self.columns())..columns.end.min(self.columns())) }

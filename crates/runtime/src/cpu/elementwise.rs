@@ -63,12 +63,13 @@ fn chain_in<D: Domain>(call: &Call, steps: &[Step], operands: &[Option<TensorVie
     let operands: SmallVec<[_; Op::CHAIN_OPERANDS]> =
         operands.iter().flatten().map(|view| (view, Strided::broadcast(view.shape, out.shape))).collect();
     call.team.stretches(out.data(), dtype.size(), count * (1 + steps.len()) / 8, |range, out, local| {
-        let (value, others) = local.block.take::<D>(3 * BLOCK).split_at_mut(BLOCK);
+        let (value, others) = local.block.take::<D>(4 * BLOCK).split_at_mut(BLOCK);
+        let (saved, others) = others.split_at_mut(BLOCK);
         let (left, right) = others.split_at_mut(BLOCK);
         for (start, out) in range.step_by(BLOCK).zip(out.chunks_mut(BLOCK * dtype.size())) {
             let length = out.len() / dtype.size();
             let (mut value, mut left, right) = (&mut value[..length], &mut left[..length], &mut right[..length]);
-            let mut operands = operands.iter();
+            let (mut saved, mut operands) = (&mut saved[..length], operands.iter());
             let mut load = |block: &mut [D]| {
                 let (view, strided) = operands.next().expect("the verifier counted the operands");
                 strided.runs(start..start + length, |run| {
@@ -85,6 +86,11 @@ fn chain_in<D: Domain>(call: &Call, steps: &[Step], operands: &[Option<TensorVie
                     Step::Reversed(op) => {
                         std::mem::swap(&mut value, &mut left);
                         D::binary(isa, op, value, left);
+                    }
+                    Step::Save => (saved, value, left) = (value, left, saved),
+                    Step::Combine(op) => {
+                        std::mem::swap(&mut value, &mut saved);
+                        D::binary(isa, op, value, saved);
                     }
                     Step::Select => D::select(isa, value, left, right),
                 }

@@ -43,7 +43,7 @@ pub(crate) struct Output<'a> {
 pub(crate) struct Scratch {
     attention: qfuse_kernels::attention::Scratch,
     product: product::Scratch,
-    floats: Buffer,
+    terms: Buffer,
 }
 
 impl<'a> Call<'a> {
@@ -78,6 +78,12 @@ impl Output<'_> {
     fn matrix<T: Pod>(&mut self) -> Option<MatrixMut<'_, T>> {
         let (rows, width) = rows_of(self.shape);
         Some(MatrixMut::new(cast_slice_mut(self.bytes.as_deref_mut()?), rows, width))
+    }
+
+    /// The rows as bytes.
+    fn byte_rows(&mut self) -> Option<MatrixMut<'_, u8>> {
+        let (rows, width) = rows_of(self.shape);
+        Some(MatrixMut::new(self.bytes.as_deref_mut()?, rows, width * self.dtype.size()))
     }
 
     fn fill_integers(&mut self, element: impl Fn(usize) -> Option<i64>) -> Result<()> {
@@ -126,6 +132,8 @@ pub(crate) fn execute(op: &Op, call: &Call, results: &mut [Output], staging: &mu
         Op::Quantize(_) => elementwise::quantize(call, out),
         Op::DynamicQuantize => ending::alone(call, Ending::Dynamic, results),
         Op::QuantizeTokens => ending::alone(call, Ending::PerToken, results),
+        Op::QuantizeSymmetric => ending::alone(call, Ending::Symmetric, results),
+        Op::TwinNorm(how) => norm::twin(how, call, results)?,
         Op::Softmax => norm::softmax(call, out),
         Op::Normalize { .. } | Op::Norm(_) | Op::Embed(_) | Op::Lookup => norm::rows(op, call, results, staging)?,
         Op::Matmul | Op::MatmulInteger => product::matmul(call, results, staging)?,

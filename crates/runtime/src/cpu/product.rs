@@ -1,7 +1,7 @@
 //! Matrix products: `Matmul`, `MatmulInteger` and `Linear`, all on one GEMM.
 
 use super::cuts::Cuts;
-use super::ending::{Producer, produce};
+use super::ending::{Producer, Sides, produce};
 use super::strided::Strided;
 use super::weights::{layout_of, pack};
 use super::{Call, Output, matrix, rows_of};
@@ -159,7 +159,7 @@ impl Producer for Product<'_> {
         gemm::multiply(isa, Left::Codes(codes), packed, columns, &epilogue, out);
     }
 
-    fn row(&self, row: usize, first_column: usize, out: &mut [f32], _: Option<&mut [f32]>, _: &mut super::Scratch) {
+    fn row(&self, row: usize, first_column: usize, out: &mut [f32], _: Sides, _: &mut super::Scratch) {
         match self.activation {
             Some(activation) if self.coarse => coarse_unary(self.call.isa, activation, out),
             Some(activation) => f32::unary(self.call.isa, activation, out),

@@ -3,7 +3,7 @@
 use super::{Team, Threads, matrix};
 use anyhow::{Context, Result};
 use qfuse_ir::{DType, Graph, NodeId, Op, Tensor, TensorView, Value};
-use qfuse_kernels::gemm::{Layout, Packed};
+use qfuse_kernels::gemm::{Cell, Layout, Packed};
 use qfuse_kernels::{Buffer, Isa};
 use std::{collections::HashMap, sync::Mutex};
 
@@ -16,7 +16,12 @@ pub(crate) struct Weights {
 /// The layout for the matrices in the last two axes of `view`.
 pub(super) fn layout_of(isa: Isa, view: TensorView) -> Layout {
     let rank = view.shape.len();
-    Layout::new(isa, view.dtype != DType::F32, view.shape[rank - 2], view.shape[rank - 1])
+    Layout::new(
+        isa,
+        if view.dtype == DType::F32 { Cell::Float } else { Cell::Bytes },
+        view.shape[rank - 2],
+        view.shape[rank - 1],
+    )
 }
 
 /// Packs the matrix at `index` among those of `view`.

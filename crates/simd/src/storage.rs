@@ -1,0 +1,67 @@
+use crate::{Simd, Span, Vector};
+use bytemuck::{cast_slice, cast_slice_mut};
+use qfuse_scalar::{Element, bf16, f16};
+
+/// A float type that rows are stored in, and that kernels widen to f32 to work on.
+pub trait Storage: Element {
+    fn load<S: Simd, const N: usize>(at: Span<S, N>, row: &[Self]) -> Vector<S, N>;
+    /// Rounds to nearest, ties to even.
+    fn store<S: Simd, const N: usize>(at: Span<S, N>, row: &mut [Self], values: Vector<S, N>);
+    /// What storing and loading again would give.
+    fn round<S: Simd, const N: usize>(values: Vector<S, N>) -> Vector<S, N>;
+}
+
+/// Evaluates `$body` with `$T` naming the [`Storage`] type of `$dtype`.
+#[macro_export]
+macro_rules! with_storage {
+    ($dtype:expr, |$T:ident| $body:expr) => {
+        $crate::with_storage!(@arms $dtype, $T, $body, F16 qfuse_scalar::f16, BF16 qfuse_scalar::bf16, F32 f32)
+    };
+    (@arms $dtype:expr, $T:ident, $body:expr, $($variant:ident $element:ty),*) => {
+        match $dtype {
+            $(qfuse_scalar::DType::$variant => {
+                type $T = $element;
+                $body
+            })*
+            other => panic!("rows are not stored as {other}"),
+        }
+    };
+}
+
+macro_rules! storage {
+    ($T:ty, |$at:ident, $row:ident, $values:ident| $load:expr, $store:expr, $round:expr) => {
+        impl Storage for $T {
+            #[inline(always)]
+            fn load<S: Simd, const N: usize>($at: Span<S, N>, $row: &[Self]) -> Vector<S, N> {
+                $load
+            }
+
+            #[inline(always)]
+            fn store<S: Simd, const N: usize>($at: Span<S, N>, $row: &mut [Self], $values: Vector<S, N>) {
+                $store
+            }
+
+            #[inline(always)]
+            fn round<S: Simd, const N: usize>($values: Vector<S, N>) -> Vector<S, N> {
+                $round
+            }
+        }
+    };
+}
+
+storage!(f32, |at, row, values| at.load(row), at.store(row, values), values);
+storage!(
+    f16,
+    |at, row, values| at.load_halves(cast_slice(row)).widen_f16(),
+    at.store_halves(cast_slice_mut(row), values.to_f16()),
+    values.to_f16().widen_f16()
+);
+storage!(
+    bf16,
+    |at, row, values| at.load_halves(cast_slice(row)).shift_left(16),
+    at.store_halves(cast_slice_mut(row), Self::round(values).shift_right(16)),
+    {
+        let nearest = values.int_add(values.shift_right(16).and(1)).int_add(0x7fff);
+        values.abs().select_less(f32::INFINITY, nearest, values + 0.0).and(0xffff_0000u32)
+    }
+);
