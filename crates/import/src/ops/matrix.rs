@@ -34,7 +34,7 @@ pub(super) fn matmul(n: &mut Node, op: Op) -> Results {
     Ok(vec![product(n, op, [n.input(0)?, n.input(1)?], zeros)?])
 }
 
-fn scaled(n: &mut Node, x: Value, factor: f32) -> Result<Value> {
+pub(super) fn scaled(n: &mut Node, x: Value, factor: f32) -> Result<Value> {
     if factor == 1.0 { Ok(x) } else { n.with_number(Binary::Mul, x, factor) }
 }
 
