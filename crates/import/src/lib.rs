@@ -25,7 +25,7 @@ pub struct Imported {
 
 /// The names of the ONNX operators that can be imported.
 pub fn operators() -> impl Iterator<Item = &'static str> {
-    ops::all().map(|(_, name, _)| name).chain(["If"]).sorted()
+    ops::all().map(|(_, name, _)| name).chain(["If"]).sorted().dedup()
 }
 
 pub fn load(path: &Path, engine: &dyn Engine) -> Result<Imported> {

@@ -1,41 +1,21 @@
-//! The `Attention` operator, spelled out so that the same rules fuse it as fuse any other attention.
+//! The standard `Attention` operator.
 
+use super::heads::{self, Scoring, after_past, by_head, count};
+use super::masks::{Band, additive, per_sequence};
 use crate::node::Node;
 use crate::ops::Results;
-use crate::ops::shape::repeat;
-use anyhow::{Context, Result, bail, ensure};
-use qfuse_ir::{Binary, DType, Op, Unary, Value};
+use anyhow::{Context, Result, ensure};
+use qfuse_ir::{Binary, DType, Op, Value};
 
-/// `[B, L, H·D]` to `[B, H, L, D]`. An input of rank 4 is that already.
-fn by_head(n: &mut Node, input: usize, heads: Option<i64>) -> Result<Value> {
-    let x = n.input(input)?;
-    match &n.shape(x)?[..] {
-        [_, _, _, _] => Ok(x),
-        [_, _, width] => {
-            let heads =
-                heads.and_then(|heads| usize::try_from(heads).ok()).context("it does not give its numbers of heads")?;
-            let width = width.divided_by(&heads.into()).and_then(|width| width.size());
-            let split =
-                n.split_last_axis(x, heads, width.context("its width must be a fixed multiple of its heads")?)?;
-            n.swap_axes(split, 3, 2)
-        }
-        _ => bail!("input {input} must have rank 3 or 4"),
-    }
-}
-
-/// 0 where `allowed`, and -∞ elsewhere.
-fn additive(n: &mut Node, allowed: Value) -> Result<Value> {
-    let operands = [allowed, n.scalar(DType::F32, 0.0)?, n.scalar(DType::F32, f64::NEG_INFINITY)?];
-    n.apply(Op::Where, &operands)
-}
-
-/// A mask that is shorter than the keys hides the rest.
-fn padded(n: &mut Node, mask: Value, keys: Value) -> Result<Value> {
+/// The mask as a bias. One that is shorter than the keys hides the rest.
+fn given_bias(n: &mut Node, mask: Value, k: Value) -> Result<Value> {
+    let is_boolean = n[mask].dtype == DType::Bool;
+    let mask = if is_boolean { additive(n, mask, f32::NEG_INFINITY)? } else { n.cast(mask, DType::F32)? };
     let rank = n.rank(mask)?;
     if rank == 0 {
         return Ok(mask);
     }
-    let length = n.size_of(mask, rank - 1..rank)?;
+    let (keys, length) = (n.size_of(k, 2..3)?, n.size_of(mask, rank - 1..rank)?);
     let missing = n.binary(Binary::Sub, keys, length)?;
     if n[missing].elements.as_ref().is_some_and(|missing| missing[0].is(0)) {
         return Ok(mask);
@@ -47,79 +27,40 @@ fn padded(n: &mut Node, mask: Value, keys: Value) -> Result<Value> {
     n.apply(Op::Concat(rank - 1), &[mask, hidden])
 }
 
-fn positions(n: &mut Node, count: Value) -> Result<Value> {
-    let operands = [n.scalar(DType::I64, 0.0)?, count, n.scalar(DType::I64, 1.0)?];
-    n.apply(Op::Range, &operands)
+fn window(n: &mut Node, name: &str) -> Result<Option<usize>> {
+    let size = n.int(name)?.unwrap_or(-1);
+    ensure!(size >= -1, "its {name} is {size}");
+    Ok(usize::try_from(size).ok())
 }
 
-/// Hides each key that lies after its query, whose position is moved on by the length of the past.
-fn causal(n: &mut Node, queries: Value, keys: Value) -> Result<Value> {
-    let past = n.optional(4).map(|past| n.size_of(past, 2..3)).transpose()?;
-    let (rows, columns) = (positions(n, queries)?, positions(n, keys)?);
-    let rows = n.maybe(Binary::Add, rows, past)?;
-    let rows = n.regroup(rows, [0..1, 0..0])?;
-    let allowed = n.binary(Binary::LessOrEqual, columns, rows)?;
-    additive(n, allowed)
-}
-
-fn bias(n: &mut Node, q: Value, k: Value) -> Result<Option<Value>> {
-    let (queries, keys) = (n.size_of(q, 2..3)?, n.size_of(k, 2..3)?);
-    let given = n.optional(3).map(|mask| {
-        let mask = if n[mask].dtype == DType::Bool { additive(n, mask)? } else { n.cast(mask, DType::F32)? };
-        padded(n, mask, keys)
-    });
-    let given = given.transpose()?;
-    if !n.flag("is_causal", false)? {
-        return Ok(given);
-    }
-    let causal = causal(n, queries, keys)?;
-    n.maybe(Binary::Add, causal, given).map(Some)
+fn band(n: &mut Node, q: Value, past: Option<Value>) -> Result<Band> {
+    let (before, after) = (window(n, "left_window_size")?, window(n, "right_window_size")?);
+    let after = if n.flag("is_causal", false)? { Some(0) } else { after };
+    let Some(lengths) = n.optional(6) else {
+        return Ok(Band { offset: past.map(|past| n.size_of(past, 2..3)).transpose()?, before, after, length: None });
+    };
+    ensure!(past.is_none(), "it has both a past and nonpad_kv_seqlen");
+    // The queries are the last of the keys that are not padding.
+    let (length, queries) = (per_sequence(n, lengths, q)?, n.size_of(q, 2..3)?);
+    Ok(Band { offset: Some(n.binary(Binary::Sub, length, queries)?), before, after, length: Some(length) })
 }
 
 pub(super) fn attention(n: &mut Node) -> Results {
-    ensure!(n.optional(6).is_none(), "nonpad_kv_seqlen is not supported");
-    for side in ["left_window_size", "right_window_size"] {
-        ensure!(n.int(side)?.is_none_or(|size| size == -1), "{side} is not supported");
-    }
     ensure!(n.dtype("softmax_precision")?.is_none_or(DType::is_float), "its softmax_precision must be a float type");
-    let (query_heads, key_heads) = (n.int("q_num_heads")?, n.int("kv_num_heads")?);
-    let q = by_head(n, 0, query_heads)?;
-    let mut present = |input: usize| {
-        let new = by_head(n, input, key_heads)?;
-        n.optional(input + 3).map_or(Ok(new), |past| n.apply(Op::Concat(2), &[past, new]))
-    };
-    let (k, v) = (present(1)?, present(2)?);
+    let (query_heads, key_heads, past) = (count(n, "q_num_heads")?, count(n, "kv_num_heads")?, heads::past(n, 4)?);
+    let q = by_head(n, n.input(0)?, query_heads)?;
+    let (k, v) = (by_head(n, n.input(1)?, key_heads)?, by_head(n, n.input(2)?, key_heads)?);
+    let (k, v) = (after_past(n, past[0], k)?, after_past(n, past[1], v)?);
 
-    let (heads, shared) = (n.size_of(q, 1..2)?, n.size_of(k, 1..2)?);
-    let group = n.binary(Binary::Div, heads, shared)?;
-    let (keys, values) = (repeat(n, k, 1, group, false)?, repeat(n, v, 1, group, false)?);
-    let keys = n.swap_axes(keys, 2, 1)?;
-    let products = n.apply(Op::Matmul, &[q, keys])?;
-    let scaled = match n.float("scale")? {
-        Some(scale) => n.with_number(Binary::Mul, products, scale)?,
-        None => {
-            let depth = n.size_of(q, 3..4)?;
-            let depth = n.cast(depth, DType::F32)?;
-            let root = n.unary(Unary::Sqrt, depth)?;
-            n.binary(Binary::Div, products, root)?
-        }
+    let (band, given) = (band(n, q, past[0])?, n.optional(3).map(|mask| given_bias(n, mask, k)).transpose()?);
+    let scoring = Scoring {
+        scale: n.float("scale")?,
+        softcap: n.float("softcap")?,
+        bias: band.bias(n, q, k, given)?,
+        may_hide_rows: given.is_some() || band.before.is_some() || band.length.is_some(),
+        merges_heads: n.rank(n.input(0)?)? == 3,
     };
-    let mut capped = scaled;
-    if let Some(cap) = n.float("softcap")?.filter(|&cap| cap > 0.0) {
-        capped = n.with_number(Binary::Div, capped, cap)?;
-        capped = n.unary(Unary::Tanh, capped)?;
-        capped = n.with_number(Binary::Mul, capped, cap)?;
-    }
-    let bias = bias(n, q, k)?;
-    let masked = n.maybe(Binary::Add, capped, bias)?;
-    let mut weights = n.apply(Op::Softmax, &[masked])?;
-    if n.optional(3).is_some() {
-        weights = n.zero_nan(weights)?;
-    }
-    let mut y = n.apply(Op::Matmul, &[weights, values])?;
-    if n.rank(n.input(0)?)? == 3 {
-        y = n.merge_heads(y)?;
-    }
-    let stage = usize::try_from(n.int("qk_matmul_output_mode")?.unwrap_or(0)).unwrap_or(usize::MAX);
-    Ok(vec![y, k, v, *[scaled, capped, masked, weights].get(stage).context("its qk_matmul_output_mode is unknown")?])
+    let attended = scoring.attend(n, [q, k, v])?;
+    let stage = attended.stages.get(count(n, "qk_matmul_output_mode")?.unwrap_or(0));
+    Ok(vec![attended.output, k, v, *stage.context("its qk_matmul_output_mode is unknown")?])
 }
