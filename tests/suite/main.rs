@@ -2,3 +2,4 @@ mod files;
 mod quantize;
 mod rules;
 mod session;
+mod tract;

@@ -7,7 +7,7 @@ mod scope;
 mod tensor;
 pub mod tract;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use itertools::Itertools;
 use qfuse_ir::{Engine, Graph};
 use std::{collections::BTreeMap, ops::RangeInclusive, path::Path};
@@ -29,6 +29,7 @@ pub fn operators() -> impl Iterator<Item = &'static str> {
 }
 
 pub fn load(path: &Path, engine: &dyn Engine) -> Result<Imported> {
+    let import = if tract::is_nnef(path) { tract::import_nnef } else { import };
     import(path, engine).with_context(|| format!("cannot import {}", path.display()))
 }
 
@@ -43,15 +44,19 @@ fn import(path: &Path, engine: &dyn Engine) -> Result<Imported> {
 
     let mut unsupported = BTreeMap::new();
     survey(&mut graph, &mut 0, &mut unsupported);
-    if !unsupported.is_empty() {
-        let describe = |(operator, nodes): (&String, &Vec<String>)| match nodes.len() {
-            1 => format!("{operator} (node '{}')", nodes[0]),
-            count => format!("{operator} (node '{}' and {} more)", nodes[0], count - 1),
-        };
-        bail!("unsupported operators: {}", unsupported.iter().map(describe).format(", "));
-    }
+    refuse_unsupported(&unsupported)?;
     let graph = scope::Importer { engine, opset, tensors: &mut tensors, nodes_seen: 0 }.model(graph)?;
     Ok(Imported { graph, source_hash: tensors.source_hash() })
+}
+
+/// Refuses all the operators at once, each with the names of its nodes.
+fn refuse_unsupported(unsupported: &BTreeMap<String, Vec<String>>) -> Result<()> {
+    let describe = |(operator, nodes): (&String, &Vec<String>)| match nodes.len() {
+        1 => format!("{operator} (node '{}')", nodes[0]),
+        count => format!("{operator} (node '{}' and {} more)", nodes[0], count - 1),
+    };
+    ensure!(unsupported.is_empty(), "unsupported operators: {}", unsupported.iter().map(describe).format(", "));
+    Ok(())
 }
 
 fn is_standard(domain: &str) -> bool {

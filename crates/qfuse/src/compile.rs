@@ -20,6 +20,12 @@ pub fn open(path: impl AsRef<Path>, options: &Options) -> Result<Session> {
     Session::new(&load(path, options)?.graph, options.cpu)
 }
 
+/// Makes a tract model ready to run. It must not have been through tract's `into_optimized`.
+pub fn from_tract(model: &qfuse_import::tract::TypedModel, options: &Options) -> Result<Session> {
+    let graph = qfuse_import::tract::import(model, &options.cpu).context("cannot import the tract model")?;
+    Session::new(&compile_graph(&graph, options)?.0, options.cpu)
+}
+
 pub(crate) fn is_compiled(path: &Path) -> bool {
     qf::is_qf(path) || path.extension().is_some_and(|extension| extension == "qf")
 }

@@ -21,7 +21,7 @@ mod options;
 pub mod report;
 mod table;
 
-pub use compile::{compile, compile_graph, load, open};
+pub use compile::{compile, compile_graph, from_tract, load, open};
 pub use options::{Attention, Options, Quantize};
 pub use qfuse_fuse::rule_names;
 pub use qfuse_import::operators;
