@@ -3,3 +3,4 @@ mod files;
 mod quantize;
 mod rules;
 mod session;
+mod tract;
