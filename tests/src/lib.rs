@@ -1,5 +1,6 @@
 //! What the tests share: graphs from text with seeded constants, seeded inputs, and comparison.
 
+use itertools::Itertools;
 use qfuse::{Cpu, DType, Element, Feed, Session, Tensor, with_element};
 use qfuse_ir::{Graph, text};
 
@@ -16,9 +17,13 @@ fn random_tensor(random: &mut fastrand::Rng, dtype: DType, shape: &[usize]) -> T
 }
 
 pub fn graph(text: &str) -> Graph {
+    try_graph(text).unwrap_or_else(|error| panic!("{error:#}"))
+}
+
+pub fn try_graph(text: &str) -> anyhow::Result<Graph> {
     let mut random = fastrand::Rng::with_seed(1);
     let fill = |ty: &qfuse::Type| random_tensor(&mut random, ty.dtype, &ty.fixed_shape().unwrap());
-    text::parse(text, &Cpu::default(), fill).unwrap_or_else(|error| panic!("{error:#}"))
+    text::parse(text, &Cpu::default(), fill)
 }
 
 /// Inputs in which the axis `b` has size `batch`, and other open axes `length`.
@@ -49,4 +54,17 @@ pub fn agreement(got: &Feed, wanted: &Feed) -> f64 {
 /// The message of a refusal.
 pub fn refusal<T>(outcome: anyhow::Result<T>) -> String {
     format!("{:#}", outcome.err().expect("it was not refused"))
+}
+
+/// The cases in `tests/rules`, each with its title as a comment on its first line.
+pub fn rule_cases() -> Vec<String> {
+    let folder = std::fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/rules")).unwrap();
+    let files = folder.map(|entry| entry.unwrap().path()).sorted().map(|path| std::fs::read_to_string(path).unwrap());
+    // What comes before a file's first case is shared by all of them.
+    let with_preamble = |file: String| {
+        let mut parts = file.split("== ");
+        let preamble = parts.next().unwrap();
+        parts.map(|case| format!("# {}", case.replacen('\n', &format!("\n{preamble}"), 1))).collect_vec()
+    };
+    files.flat_map(with_preamble).collect()
 }

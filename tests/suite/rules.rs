@@ -9,19 +9,7 @@
 use itertools::Itertools;
 use qfuse::report::Report;
 use qfuse::{Cpu, Isa, Model, Options, compile_graph, rule_names};
-use qfuse_tests::{agreement, feed, graph, run};
-
-fn cases() -> Vec<String> {
-    let folder = std::fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/rules")).unwrap();
-    let files = folder.map(|entry| entry.unwrap().path()).sorted().map(|path| std::fs::read_to_string(path).unwrap());
-    // What comes before a file's first case is shared by all of them.
-    let with_preamble = |file: String| {
-        let mut parts = file.split("== ");
-        let preamble = parts.next().unwrap();
-        parts.map(|case| format!("# {}", case.replacen('\n', &format!("\n{preamble}"), 1))).collect_vec()
-    };
-    files.flat_map(with_preamble).collect()
-}
+use qfuse_tests::{agreement, feed, graph, rule_cases, run};
 
 fn words<'a>(case: &'a str, key: &str) -> Vec<&'a str> {
     case.lines().filter_map(|line| line.strip_prefix(&format!("# {key}:"))).flat_map(str::split_whitespace).collect()
@@ -72,14 +60,14 @@ fn check(case: &str) -> Result<(), String> {
 #[test]
 fn every_case_compiles_as_stated_and_keeps_its_meaning() {
     let failure = |case: &String| check(case).err().map(|why| format!("{}: {why}", case.lines().next().unwrap()));
-    let failures = cases().iter().filter_map(failure).collect_vec();
+    let failures = rule_cases().iter().filter_map(failure).collect_vec();
     assert!(failures.is_empty(), "{}", failures.join("\n"));
 }
 
 #[test]
 fn every_rule_has_a_case_where_it_fires_and_one_where_it_must_not() {
     for key in ["fires", "never"] {
-        let cases = cases();
+        let cases = rule_cases();
         let untested =
             rule_names().into_iter().filter(|rule| cases.iter().all(|case| !words(case, key).contains(rule)));
         assert_eq!(untested.collect_vec(), [""; 0], "no case says {key}");

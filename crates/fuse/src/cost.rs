@@ -1,6 +1,7 @@
 //! What a term costs by itself, in bytes of memory traffic or the work that takes as long.
 
 use crate::language::{EGraph, Fact, Head, Term, decode};
+use qfuse_ir::fused::Form;
 use qfuse_ir::{DType, Op, Products, Type};
 
 /// What a size counts as when only a call knows it.
@@ -28,6 +29,10 @@ fn width(ty: &Type) -> f64 {
     sizes(ty).pop().unwrap_or(1.0)
 }
 
+fn is_blocked(op: &Op) -> bool {
+    matches!(op, Op::Linear(how) if how.form == Form::Blocks)
+}
+
 fn kernel(op: &Op, operands: &[Option<&Type>], result: &Type) -> f64 {
     let all_read: f64 = operands.iter().flatten().map(|ty| bytes(ty)).sum();
     let rows_read = |table: &Type| count(result) * table.dtype.size() as f64;
@@ -43,11 +48,16 @@ fn kernel(op: &Op, operands: &[Option<&Type>], result: &Type) -> f64 {
             };
             operands[..12].chunks(4).map(term).sum()
         }
-        Op::Matmul | Op::MatmulInteger | Op::Linear(_) => {
+        Op::Heads(_) => bytes(result) - 1.0,
+        Op::Matmul | Op::MatmulInteger | Op::Convolve(_) | Op::Linear(_) => {
             let each = if first.dtype == DType::F32 { FLOAT_PRODUCT } else { INTEGER_PRODUCT };
             // A linear layer beats the bare product, and a residual is better added by a norm that reads the sum anyway.
             let preference = if let Op::Linear(_) = op { operands[3].map_or(-1.0, |_| BOOKKEEPING) } else { 0.0 };
-            all_read + count(result) * width(first) * each + preference
+            let depth = operands[1].map_or(1.0, |weights| {
+                if sizes(weights).len() == 2 || is_blocked(op) { count(weights) / width(result) } else { width(first) }
+            });
+            // Counted twice, so that even a tiny product is never computed again to save a pass.
+            LAUNCH + all_read + count(result) * depth * each + preference
         }
         Op::Attention(how) => {
             let viewed = |index: usize| {

@@ -7,6 +7,11 @@ use petgraph::algo::kosaraju_scc;
 use petgraph::graph::{DiGraph, NodeIndex};
 use std::collections::HashSet;
 
+/// How many levels of the classes that a switch brings to life are chosen again before it is judged.
+const LOOK_AHEAD: usize = 1;
+/// Real graphs settle in three or four.
+const MOST_PASSES: usize = 32;
+
 pub(crate) struct Choice {
     pub cost: u64,
     pub children: Vec<usize>,
@@ -72,27 +77,51 @@ impl Search<'_> {
         old
     }
 
-    /// Makes the switches, and undoes them unless they lower the total.
-    fn attempt(&mut self, switches: &[(usize, usize)]) -> bool {
-        let (before, mut undo) = (self.total, vec![]);
+    /// Whether a switch is free of cycles, if need be after another choice for a child that nothing uses yet.
+    fn make_way(&mut self, class: usize, choice: usize, undo: &mut Vec<(usize, usize)>) -> bool {
+        let (classes, mut is_free) = (self.classes, !self.closes_cycle(class, choice));
+        for &child in &classes[class][choice].children {
+            for other in 0..classes[child].len() {
+                if !is_free && self.references[child] == 0 && !self.closes_cycle(child, other) {
+                    undo.push((child, self.switch(child, other)));
+                    is_free = !self.closes_cycle(class, choice);
+                }
+            }
+        }
+        is_free
+    }
+
+    /// Makes the switches, and undoes them unless they lower the total. `undo` gets what it takes to reverse them.
+    fn attempt(&mut self, switches: &[(usize, usize)], depth: usize, undo: &mut Vec<(usize, usize)>) -> bool {
+        let (before, mark) = (self.total, undo.len());
         for &(class, choice) in switches {
-            if self.chosen[class] != choice && !self.closes_cycle(class, choice) {
-                undo.push((class, self.switch(class, choice)));
+            if self.chosen[class] == choice || !self.make_way(class, choice, undo) {
+                continue;
+            }
+            let children = self.classes[class][choice].children.iter().copied();
+            let revived: Vec<usize> = children.filter(|&child| depth > 0 && self.references[child] == 0).collect();
+            undo.push((class, self.switch(class, choice)));
+            // Their choices may lean on what this switch has just freed.
+            for child in revived {
+                (0..self.classes[child].len()).for_each(|choice| _ = self.attempt(&[(child, choice)], depth - 1, undo));
             }
         }
         if self.total >= before {
-            undo.into_iter().rev().for_each(|(class, choice)| _ = self.switch(class, choice));
+            undo.split_off(mark).into_iter().rev().for_each(|(class, choice)| _ = self.switch(class, choice));
         }
         self.total < before
     }
 
     /// Finds a class's best choice. One without references is judged as if it had one, ready for a parent to try it.
-    fn improve(&mut self, class: usize) {
+    fn improve(&mut self, class: usize) -> bool {
+        let mut improved = false;
         if self.classes[class].len() > 1 {
             self.refer(class, true);
-            (0..self.classes[class].len()).for_each(|choice| _ = self.attempt(&[(class, choice)]));
+            (0..self.classes[class].len())
+                .for_each(|choice| improved |= self.attempt(&[(class, choice)], LOOK_AHEAD, &mut vec![]));
             self.refer(class, false);
         }
+        improved
     }
 }
 
@@ -115,14 +144,15 @@ impl Problem {
         let mut search =
             Search { classes: &self.classes, chosen, references: vec![0; order.len()], total: 0, components };
         self.roots.iter().for_each(|&root| search.refer(root, true));
-        loop {
-            let before = search.total;
-            order.iter().for_each(|&class| search.improve(class));
-            self.groups.iter().for_each(|group| _ = search.attempt(group));
-            if search.total == before {
-                return self.schedule(&search.chosen);
+        for _ in 0..MOST_PASSES {
+            let mut improved = false;
+            order.iter().for_each(|&class| improved |= search.improve(class));
+            self.groups.iter().for_each(|group| improved |= search.attempt(group, 0, &mut vec![]));
+            if !improved {
+                break;
             }
         }
+        self.schedule(&search.chosen)
     }
 
     /// Depth first, so that a value is computed close to its first reader.

@@ -8,6 +8,8 @@ use std::{collections::BTreeMap, fs::File, sync::Arc};
 use tract_onnx::pb::TensorProto;
 use tract_onnx::pb::tensor_proto::{DataLocation, DataType};
 
+const HASHED_AT_ONCE: usize = 1 << 24;
+
 pub(crate) fn dtype(code: i64) -> Result<DType> {
     // tract's list of types ends before this one.
     const FLOAT8E8M0: i64 = 24;
@@ -63,7 +65,12 @@ impl Reader {
     pub fn source_hash(&self) -> String {
         let mut hasher = blake3::Hasher::new();
         for file in std::iter::once(&self.model).chain(self.external.values()) {
-            hasher.update(file);
+            // A piece at a time, so that hashing does not leave a large model in memory.
+            for start in (0..file.len()).step_by(HASHED_AT_ONCE) {
+                let range = start..file.len().min(start + HASHED_AT_ONCE);
+                hasher.update(&file[range.clone()]);
+                Tensor::mapped(DType::U8, &[range.len()], file, range).iter().for_each(Tensor::release_pages);
+            }
         }
         hasher.finalize().to_string()
     }

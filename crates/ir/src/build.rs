@@ -24,6 +24,8 @@ pub struct Builder<'a> {
     graph: Graph,
     engine: &'a dyn Engine,
     shared: HashMap<(Op, Operands), Values>,
+    /// For images that are a transpose away from having their channels last, that form.
+    pub(crate) sources: HashMap<Value, Value>,
     /// Given to the nodes that are added.
     pub origin: Origin,
     /// Off until fusion is over, so that rules can still reach the codes of quantized weights.
@@ -44,6 +46,7 @@ impl<'a> Builder<'a> {
             graph: Graph::default(),
             engine,
             shared: HashMap::new(),
+            sources: HashMap::new(),
             origin: Origin::default(),
             folds_dequantize: false,
         }
@@ -89,6 +92,9 @@ impl<'a> Builder<'a> {
         if is_identity {
             return Ok(smallvec![first]);
         }
+        if let Some(values) = self.before_transpose(op, operands)? {
+            return Ok(values);
+        }
         if let Some(values) = self.folded(op, operands, &types)? {
             return Ok(values);
         }
@@ -131,7 +137,9 @@ impl<'a> Builder<'a> {
                 operands.iter().map(|value| value.map(|value| copy(value.node)).transpose()).try_collect()?;
             let results = alone.append(op.clone(), &copies, types.to_vec(), Origin::default());
             alone.outputs = results.into_iter().map(|value| (String::new(), value)).collect();
-            self.engine.prepare(&alone)?(&[])?
+            let results = self.engine.prepare(&alone)?(&[])?;
+            constants.into_iter().for_each(Tensor::release_pages);
+            results
         };
         tensors.into_iter().map(|tensor| self.tensor(tensor)).collect::<Result<_>>().map(Some)
     }

@@ -25,6 +25,8 @@ pub enum Dim {
 pub enum Atom {
     Symbol(Arc<str>),
     Min(Dim, Dim),
+    /// Rounded down, and 0 for a negative dividend.
+    Quotient(Dim, i64),
     /// Whichever of these is not 1.
     Broadcast(BTreeSet<Dim>),
 }
@@ -70,6 +72,7 @@ impl Dim {
         let Self::Symbolic(terms) = self else { return 0 };
         let within = |atom: &Atom| match atom {
             Atom::Symbol(_) => 0,
+            Atom::Quotient(dividend, _) => dividend.atom_count(),
             Atom::Min(a, b) => a.atom_count() + b.atom_count(),
             Atom::Broadcast(sizes) => sizes.iter().map(Self::atom_count).sum(),
         };
@@ -197,6 +200,16 @@ impl Dim {
         None
     }
 
+    /// The quotient by a positive number, rounded down, of a value that the caller knows is never negative.
+    pub fn quotient(&self, divisor: i64) -> Self {
+        match (self, self.divided_by(&divisor.into())) {
+            (Self::Fixed(value), _) => Self::Fixed(value / divisor),
+            (Self::Unknown, _) => Self::Unknown,
+            (_, Some(exact)) if exact.never_negative() => exact,
+            _ => Self::atom(Atom::Quotient(self.clone(), divisor)),
+        }
+    }
+
     pub fn product<'a>(dims: impl IntoIterator<Item = &'a Self>) -> Self {
         dims.into_iter().fold(Self::Fixed(1), |product, dim| &product * dim)
     }
@@ -206,6 +219,7 @@ impl Dim {
         let Self::Symbolic(terms) = self else { return self.fixed() };
         let value = |atom: &Atom| match atom {
             Atom::Symbol(name) => symbols(name),
+            Atom::Quotient(dividend, divisor) => dividend.evaluate(symbols)?.max(0).checked_div(*divisor),
             Atom::Min(a, b) => Some(a.evaluate(symbols)?.min(b.evaluate(symbols)?)),
             Atom::Broadcast(sizes) => {
                 sizes.iter().try_fold(1, |size, next| if size == 1 { next.evaluate(symbols) } else { Some(size) })
@@ -270,6 +284,7 @@ impl fmt::Display for Dim {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let show = |atom: &Atom| match atom {
             Atom::Symbol(name) => name.to_string(),
+            Atom::Quotient(dividend, divisor) => format!("({dividend})/{divisor}"),
             Atom::Min(a, b) => format!("min({a},{b})"),
             Atom::Broadcast(sizes) => format!("({})", sizes.iter().join("|")),
         };

@@ -44,7 +44,7 @@ fn binary(op: Binary, a: &Dim, b: &Dim) -> Option<Dim> {
         Binary::Add => a + b,
         Binary::Sub => a - b,
         Binary::Mul => a * b,
-        Binary::Div => a.divided_by(b)?,
+        Binary::Div => a.divided_by(b).or_else(|| Some(a.quotient(b.fixed().filter(|&b| both_sizes && b > 0)?)))?,
         Binary::Min if both_sizes => a.smaller(b),
         Binary::Max if both_sizes => &(a + b) - &a.smaller(b),
         Binary::Equal if a.same(b) => Dim::Fixed(1),

@@ -1,6 +1,7 @@
 //! The attributes of the fused operators. Their meaning is their expansion into plain ones.
 
-use crate::{DType, NormKind, Op, Products, Real, Unary};
+use crate::window::Convolution;
+use crate::{Bend, DType, NormKind, Op, Products, Real, Unary};
 use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
@@ -26,14 +27,30 @@ impl Ending {
     }
 }
 
-/// `activation(x · weights + bias) + residual`, for constant weights of rank 2 or for any integer ones.
+/// `last_activation(activation(x · weights + bias) + residual)`, for constant weights or for any integer ones.
 ///
-/// Operands: x, weights, bias?, residual?, and for integer codes x's scale? and zero point? (one, or one a row) and the
-/// weights' scale? and zero point? (one a column).
+/// Operands: x, weights, bias?, residual?, and for integer codes x's scale? and zero point? (constant along a row) and
+/// the weights' scale? and zero point? (one a column).
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(default)]
 pub struct Linear {
+    pub form: Form,
     pub activation: Option<Unary>,
+    pub last_activation: Option<Unary>,
     pub ending: Option<Ending>,
+}
+
+/// What kind of product a linear layer starts with.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Form {
+    #[default]
+    Matrix,
+    /// The weights have a row for each column of the result.
+    Transposed,
+    /// Codes `[.., blocks, size]` by codes `[blocks, size, columns]`, with the scales of each block on both sides.
+    Blocks,
+    Convolution(Convolution),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -53,12 +70,13 @@ impl Norm {
     }
 }
 
-/// `softmax(scale · q · kᵀ + mask) · v`. Operands: the sources of q, kᵀ and v, mask?, and for static products the
+/// `softmax(bend(scale · q · kᵀ) + mask) · v`. Operands: the sources of q, kᵀ and v, mask?, and for static products the
 /// scales of q, kᵀ, v and the probabilities, each of which broadcasts to its tensor.
 /// A boolean mask is 0 where it is true and -∞ elsewhere.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Attention {
     pub scale: Real,
+    pub bend: Option<Bend>,
     pub products: Products,
     /// How q `[.., L, D]`, kᵀ `[.., D, S]` and v `[.., S, Dv]` are read from their sources.
     pub views: [View; 3],

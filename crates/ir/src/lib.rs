@@ -8,13 +8,16 @@ mod fold;
 pub mod fused;
 mod graph;
 pub mod infer;
+mod layout;
 mod model;
 pub mod npz;
 mod op;
 pub mod qf;
 mod tensor;
 pub mod text;
+mod tie;
 mod types;
+pub mod window;
 
 pub use atomic::{refuse_overwriting, write_atomically};
 pub use build::{Builder, Engine, Prepared};

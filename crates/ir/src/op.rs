@@ -1,4 +1,5 @@
-use crate::fused::{Attention, Ending, Linear, Norm};
+use crate::fused::{Attention, Ending, Linear, Norm, View};
+use crate::window::{Convolution, Pooling, Window};
 use crate::{Binary, DType, Dim, Graph, NormKind, Real, Reduction, Step, Tensor, Type, Unary};
 use serde::{Deserialize, Serialize};
 use std::hash::{Hash, Hasher};
@@ -54,6 +55,13 @@ pub enum Op {
     Matmul,
     /// \[a, b, a's zero point?, b's zero point?]. The zero points are constant along the summed axis.
     MatmulInteger,
+    /// \[image, weights, the image's zero point?, the weights' zero point?], in f32 or from codes to `i32`.
+    Convolve(Convolution),
+    /// \[image]
+    Pool {
+        window: Window,
+        pooling: Pooling,
+    },
     /// \[x, scale, zero point?]
     Quantize(DType),
     /// \[codes, scale, zero point?]
@@ -91,6 +99,8 @@ pub enum Op {
     /// the symmetric codes and scales of each.
     TwinNorm(Norm),
     Attention(Attention),
+    /// \[source, cos?, sin?, past?]: the viewed source, rotated by half-turned pairs, after its past along the tokens.
+    Heads(View),
 
     #[serde(untagged)]
     Unary(Unary),
@@ -166,12 +176,12 @@ impl Op {
             Self::Concat(_) | Self::If(_) | Self::Loop { .. } | Self::Foreign(_) => return None,
             Self::Input(_) | Self::Constant(_) | Self::Sizes(_) => 0,
             Self::Shape | Self::Cast(_) | Self::Transpose(_) | Self::Reduce { .. } => 1,
-            Self::Softmax | Self::DynamicQuantize | Self::Unary(_) => 1,
+            Self::Softmax | Self::Pool { .. } | Self::DynamicQuantize | Self::Unary(_) => 1,
             Self::Reshape | Self::Expand | Self::Gather(_) | Self::Matmul | Self::Binary(_) => 2,
             Self::QuantizeTokens | Self::QuantizeSymmetric => 2,
             Self::Range | Self::Where | Self::Slice { .. } | Self::Normalize { .. } => 3,
             Self::Quantize(_) | Self::Dequantize => 3,
-            Self::MatmulInteger | Self::Lookup => 4,
+            Self::MatmulInteger | Self::Convolve(_) | Self::Lookup | Self::Heads(_) => 4,
             Self::Norm(_) => 5,
             Self::Chain(_) => Self::CHAIN_OPERANDS,
             Self::Linear(_) | Self::Attention(_) => 8,

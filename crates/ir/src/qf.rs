@@ -136,7 +136,7 @@ fn write(model: &Model, out: &mut impl Write) -> Result<()> {
     header.resize((header.len() + 8).next_multiple_of(ALIGNMENT) - 8, b' ');
     out.write_all(&(header.len() as u64).to_le_bytes())?;
     out.write_all(&header)?;
-    Ok(tensors.iter().try_for_each(|(_, tensor)| out.write_all(tensor.bytes()))?)
+    Ok(tensors.iter().try_for_each(|(_, tensor)| out.write_all(tensor.bytes()).map(|()| tensor.release_pages()))?)
 }
 
 pub fn save(model: &Model, path: &Path) -> Result<()> {

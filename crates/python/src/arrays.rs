@@ -3,10 +3,11 @@
 use numpy::{PyArray1, PyArrayDescrMethods, PyArrayMethods, PyUntypedArray, PyUntypedArrayMethods};
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
-use qfuse::{DType, TensorView, with_numpy_element};
+use pyo3::types::PyMapping;
+use qfuse::{DType, Port, TensorView, with_numpy_element};
 
 /// A row-major, aligned array in the machine's byte order.
-pub(crate) struct Input<'py> {
+struct Input<'py> {
     array: Bound<'py, PyUntypedArray>,
     dtype: DType,
     shape: Vec<usize>,
@@ -22,7 +23,7 @@ fn numpy_name(dtype: DType) -> &'static str {
 
 impl<'py> Input<'py> {
     /// Lists take the type that the model declares. Arrays keep theirs.
-    pub fn new(value: &Bound<'py, PyAny>, declared: Option<DType>) -> PyResult<Self> {
+    fn new(value: &Bound<'py, PyAny>, declared: Option<DType>) -> PyResult<Self> {
         let numpy = || value.py().import("numpy");
         let mut array = match value.cast::<PyUntypedArray>() {
             Ok(array) => array.clone(),
@@ -42,7 +43,7 @@ impl<'py> Input<'py> {
         Ok(Self { shape: array.shape().to_vec(), array, dtype })
     }
 
-    pub fn view(&self) -> TensorView<'_> {
+    fn view(&self) -> TensorView<'_> {
         let length = self.shape.iter().product::<usize>() * self.dtype.size();
         // SAFETY: the array is contiguous and has this many bytes, and our reference keeps NumPy from freeing them.
         let bytes = unsafe { std::slice::from_raw_parts((*self.array.as_array_ptr()).fields.data.cast(), length) };
@@ -59,10 +60,31 @@ fn shaped<T: numpy::Element + 'static>(view: TensorView, values: Vec<T>) -> Outp
 }
 
 /// Types that NumPy lacks come as wider ones that hold them exactly.
-pub(crate) fn output(view: TensorView) -> Output {
+fn output(view: TensorView) -> Output {
     with_numpy_element!(
         view.dtype.for_numpy(),
         |T| shaped(view, view.converted::<T>()),
         shaped(view, view.bytes.iter().map(|&flag| flag != 0).collect())
     )
+}
+
+/// Calls `run` on the arrays of `feed` with the interpreter released, and gives what it passes to its second argument.
+pub(crate) fn call(
+    py: Python,
+    ports: &[Port],
+    feed: &Bound<PyMapping>,
+    run: impl FnOnce(&[(&str, TensorView)], &mut dyn FnMut(TensorView)) -> anyhow::Result<()> + Send,
+) -> PyResult<Vec<Py<PyAny>>> {
+    let mut arrays = vec![];
+    for item in feed.items()? {
+        let (name, value): (String, Bound<PyAny>) = item.extract()?;
+        let declared = ports.iter().find(|port| port.name == name).map(|port| port.ty.dtype);
+        let array =
+            Input::new(&value, declared).map_err(|error| crate::Error::new_err(format!("input '{name}': {error}")))?;
+        arrays.push((name, array));
+    }
+    let inputs: Vec<_> = arrays.iter().map(|(name, array)| (name.as_str(), array.view())).collect();
+    let mut outputs = vec![];
+    py.detach(|| run(&inputs, &mut |view| outputs.push(output(view)))).map_err(crate::refusal)?;
+    outputs.into_iter().map(|output| output(py)).collect()
 }

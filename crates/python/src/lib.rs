@@ -8,7 +8,7 @@ use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyMapping};
 use pyo3::{IntoPyObjectExt, create_exception};
 use qfuse::{Dim, Port, Session};
-use std::path::PathBuf;
+use std::{path::PathBuf, sync::Arc};
 
 create_exception!(qfuse, Error, PyRuntimeError, "A model or an input that qfuse refuses.");
 
@@ -56,7 +56,7 @@ impl NodeArg {
 
 /// An .onnx or .qf file, ready to run. Threads may share it.
 #[pyclass(frozen, module = "qfuse")]
-struct InferenceSession(Session);
+struct InferenceSession(Arc<Session>);
 
 #[pymethods]
 impl InferenceSession {
@@ -64,7 +64,7 @@ impl InferenceSession {
     #[pyo3(signature = (path, **options))]
     fn new(py: Python, path: PathBuf, options: Option<&Bound<PyDict>>) -> PyResult<Self> {
         let options = options::parse(options)?;
-        py.detach(|| qfuse::open(path, &options)).map(Self).map_err(refusal)
+        py.detach(|| qfuse::open(path, &options).map(Arc::new)).map(Self).map_err(refusal)
     }
 
     fn get_inputs(&self) -> Vec<NodeArg> {
@@ -82,20 +82,43 @@ impl InferenceSession {
         output_names: Option<Vec<String>>,
         input_feed: &Bound<PyMapping>,
     ) -> PyResult<Vec<Py<PyAny>>> {
-        let mut arrays = vec![];
-        for item in input_feed.items()? {
-            let (name, value): (String, Bound<PyAny>) = item.extract()?;
-            let declared = self.0.inputs().iter().find(|port| port.name == name).map(|port| port.ty.dtype);
-            let array = arrays::Input::new(&value, declared)
-                .map_err(|error| Error::new_err(format!("input '{name}': {error}")))?;
-            arrays.push((name, array));
-        }
-        let inputs: Vec<_> = arrays.iter().map(|(name, array)| (name.as_str(), array.view())).collect();
         let names: Vec<&str> = output_names.iter().flatten().map(String::as_str).collect();
-        let mut outputs = vec![];
         let wanted = (!names.is_empty()).then_some(&names[..]);
-        py.detach(|| self.0.run_with(&inputs, wanted, |view| outputs.push(arrays::output(view)))).map_err(refusal)?;
-        outputs.into_iter().map(|output| output(py)).collect()
+        arrays::call(py, self.0.inputs(), input_feed, |inputs, take| self.0.run_with(inputs, wanted, take))
+    }
+
+    /// A stream of decoding that keeps the model's KV cache inside.
+    fn decoder(&self) -> PyResult<Decoder> {
+        qfuse::Decoder::new(self.0.clone()).map(Decoder).map_err(refusal)
+    }
+}
+
+/// Takes the model's inputs less its past, and gives its outputs less its present. Its length is the cache's.
+#[pyclass(module = "qfuse")]
+struct Decoder(qfuse::Decoder);
+
+#[pymethods]
+impl Decoder {
+    fn get_inputs(&self) -> Vec<NodeArg> {
+        self.0.inputs().iter().cloned().map(NodeArg).collect()
+    }
+
+    fn get_outputs(&self) -> Vec<NodeArg> {
+        self.0.outputs().iter().cloned().map(NodeArg).collect()
+    }
+
+    fn step(&mut self, py: Python, input_feed: &Bound<PyMapping>) -> PyResult<Vec<Py<PyAny>>> {
+        let ports = self.0.inputs().to_vec();
+        arrays::call(py, &ports, input_feed, |inputs, take| self.0.step_with(inputs, take))
+    }
+
+    /// Forgets all but the first tokens.
+    fn truncate(&mut self, tokens: usize) {
+        self.0.truncate(tokens);
+    }
+
+    fn __len__(&self) -> usize {
+        self.0.tokens()
     }
 }
 
@@ -103,6 +126,7 @@ impl InferenceSession {
 fn _qfuse(module: &Bound<PyModule>) -> PyResult<()> {
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
     module.add("Error", module.py().get_type::<Error>())?;
+    module.add_class::<Decoder>()?;
     module.add_class::<NodeArg>()?;
     module.add_class::<InferenceSession>()?;
     module.add_function(wrap_pyfunction!(compile, module)?)

@@ -97,7 +97,7 @@ pub fn compile_graph(graph: &Graph, options: &Options) -> Result<(Graph, Vec<Mis
     if options.no_fuse {
         return Ok((graph.unfused(engine)?.finished(engine)?, vec![]));
     }
-    Ok((fuser.finish(&graph)?.finished(engine)?, fuser.into_misses()))
+    Ok((fuser.finish(&graph)?.finished(engine)?.tied(engine)?, fuser.into_misses()))
 }
 
 fn batches(folder: &Path) -> Result<impl Iterator<Item = Result<Batch>>> {

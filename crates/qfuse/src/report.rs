@@ -2,6 +2,7 @@
 
 use crate::table::table;
 use itertools::Itertools;
+use qfuse_ir::fused::Form;
 use qfuse_ir::{BlockFormat, DType, Graph, Miss, Model, NodeId, NormKind, Op, Products};
 use serde::Serialize;
 use std::collections::{BTreeMap, HashSet};
@@ -35,13 +36,20 @@ impl Kernel {
         let has = |operand: usize| operands[operand].is_some();
         let norm = |kind: NormKind, prefix: &str| match kind {
             NormKind::Layer | NormKind::Rms => format!("{prefix}norm"),
-            NormKind::Identity => "tokens".into(),
+            NormKind::Identity => if prefix.is_empty() { "tokens" } else { "add" }.into(),
             NormKind::SiluMul => "silu-mul".into(),
             NormKind::Softmax => "softmax".into(),
         };
         let op = match &node.op {
             Op::Attention(how) if how.products != Products::Float => "qop-attention".into(),
-            Op::Linear(how) => ["linear"].into_iter().chain(how.activation.map(Into::into)).join("-"),
+            Op::Linear(how) => {
+                let name = if let Form::Convolution(_) = how.form { "conv" } else { "linear" };
+                [name]
+                    .into_iter()
+                    .chain([how.activation, how.last_activation].into_iter().flatten().map(Into::into))
+                    .join("-")
+            }
+            Op::Heads(_) => if has(1) { "rotary" } else { "append" }.into(),
             Op::Normalize { kind, .. } => norm(*kind, ""),
             Op::Norm(how) => norm(how.kind, if has(1) { "residual-" } else { "" }),
             Op::Embed(how) => norm(how.kind, if [1, 5, 9].into_iter().any(has) { "embedding-" } else { "residual-" }),
@@ -63,7 +71,7 @@ impl Kernel {
                 Products::Blocks { format: BlockFormat::Fp8, .. } => "fp8-block".into(),
                 Products::Blocks { format: BlockFormat::Hif8, .. } => "hif8".into(),
             },
-            (Op::Linear(_) | Op::MatmulInteger, Some(&Some(x))) => label(graph[x].dtype),
+            (Op::Linear(_) | Op::MatmulInteger | Op::Convolve(_), Some(&Some(x))) => label(graph[x].dtype),
             _ => label(codes.unwrap_or(node.types[0].dtype)),
         };
         Self {

@@ -15,6 +15,7 @@ pub use scales::Scales;
 pub use smoothing::Statistics;
 
 use anyhow::Result;
+use qfuse_ir::fused::Form;
 use qfuse_ir::{Builder, DType, Engine, Graph, NodeId, Op, Tensor, Value, Values};
 use std::collections::HashMap;
 
@@ -37,6 +38,20 @@ fn float_layer(graph: &Graph, node: NodeId) -> Option<(Value, &Tensor)> {
 pub fn is_quantized(graph: &Graph) -> bool {
     let layers = graph.nodes().filter(|&node| matches!(graph[node].op, Op::Linear(_)));
     layers.filter_map(|node| graph.operands(node)[0]).any(|x| graph[x].dtype != DType::F32)
+}
+
+fn is_convolution(op: &Op) -> bool {
+    matches!(op, Op::Linear(how) if matches!(how.form, Form::Convolution(_)))
+}
+
+/// A window sums over several pixels, so a whole image is one token.
+fn per_image(builder: &mut Builder, image: Value) -> Result<Values> {
+    let (rank, shape) = (builder.rank(image)?, builder.apply(Op::Shape, &[image])?);
+    let runs = std::iter::once(0..1).chain(std::iter::repeat_n(0..0, rank - 2)).chain(std::iter::once(1..rank));
+    let flat = builder.regroup(image, runs)?;
+    let mut coded = builder.add(Op::QuantizeTokens, &[Some(flat)])?;
+    coded[0] = builder.apply(Op::Reshape, &[coded[0], shape])?;
+    Ok(coded)
 }
 
 struct Quantizer<'a> {
@@ -69,11 +84,14 @@ impl Quantizer<'_> {
         mut operands: Vec<Option<Value>>,
     ) -> Result<Values> {
         if let Some((x, weights)) = float_layer(self.graph, node) {
-            let smoothing = self.smoothing.get(&x).cloned();
+            let smoothing = self.smoothing.get(&x).cloned().filter(|_| !is_convolution(&op));
             let [codes, scales] = self.codes(builder, weights, false, smoothing.clone())?;
             let origin = std::mem::take(&mut builder.origin);
             let smoothing = smoothing.map(|smoothing| builder.tensor(smoothing)).transpose()?;
-            let tokens = builder.add(Op::QuantizeTokens, &[operands[0], smoothing])?;
+            let tokens = match (is_convolution(&op), operands[0]) {
+                (true, Some(image)) => per_image(builder, image)?,
+                _ => builder.add(Op::QuantizeTokens, &[operands[0], smoothing])?,
+            };
             builder.origin = origin;
             for (position, value) in [(0, tokens[0]), (1, codes), (4, tokens[1]), (5, tokens[2]), (6, scales)] {
                 operands[position] = Some(value);

@@ -1,10 +1,10 @@
 //! SmoothQuant: moves the range of loud activation channels into the weights that read them.
 
 use crate::observe::{Batch, channel_maxima};
-use crate::{float_layer, weights};
+use crate::{float_layer, is_convolution, weights};
 use anyhow::Result;
 use itertools::Itertools;
-use qfuse_ir::{Engine, Graph, Tensor, Value};
+use qfuse_ir::{Engine, Graph, NodeId, Tensor, Value};
 use std::collections::HashMap;
 
 /// No channel counts as quieter than this share of the median one. A channel that calibration found silent
@@ -19,7 +19,7 @@ impl Statistics {
     pub fn collect(graph: &Graph, batches: impl Iterator<Item = Result<Batch>>, engine: &dyn Engine) -> Result<Self> {
         let mut activations = vec![];
         let maxima = channel_maxima(graph, batches, engine, |_, node, operands| {
-            let x = float_layer(graph, node)
+            let x = smoothed_layer(graph, node)
                 .map(|(x, _)| x)
                 .filter(|x| graph[*x].shape.is_some() && !activations.contains(x));
             activations.extend(x);
@@ -30,7 +30,7 @@ impl Statistics {
 
     /// What to multiply each activation's channels by, so that they and the weights' rows have equal ranges.
     pub(crate) fn smoothing(&self, graph: &Graph) -> HashMap<Value, Tensor> {
-        let readers = graph.nodes().filter_map(|node| float_layer(graph, node)).into_group_map();
+        let readers = graph.nodes().filter_map(|node| smoothed_layer(graph, node)).into_group_map();
         let factors = |(x, channels): (&Value, &Vec<f32>)| {
             let mut rows = vec![0f32; channels.len()];
             for matrix in &readers[x] {
@@ -44,6 +44,10 @@ impl Statistics {
         };
         self.0.iter().filter_map(factors).collect()
     }
+}
+
+fn smoothed_layer(graph: &Graph, node: NodeId) -> Option<(Value, &Tensor)> {
+    float_layer(graph, node).filter(|_| !is_convolution(&graph[node].op))
 }
 
 /// `None` if all ranges are zero.

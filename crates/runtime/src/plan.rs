@@ -13,12 +13,15 @@ pub(crate) enum Place {
     Constant(usize),
     /// A slot of the arena, which values share when their lives do not overlap.
     Slot(usize),
+    /// Keys or values that outlive the call.
+    Cache(usize),
 }
 
 pub(crate) struct Plan {
     pub steps: Vec<usize>,
     pub places: Vec<Place>,
     pub slots: usize,
+    pub caches: usize,
     pub outputs: Vec<usize>,
     /// Whether the shapes of the inputs decide all others.
     pub shapes_follow_inputs: bool,
@@ -34,10 +37,16 @@ fn is_optional(step: &Step, result: usize) -> bool {
 
 impl Plan {
     pub fn new(program: &Program, outputs: &[usize]) -> Self {
+        Self::with_caches(program, outputs, &[])
+    }
+
+    /// `caches` lists, in order, the steps whose results stay in place from call to call.
+    pub fn with_caches(program: &Program, outputs: &[usize], caches: &[usize]) -> Self {
         let outputs: Vec<usize> = outputs.iter().map(|&output| program.output_values[output]).collect();
         // The last step that reads each value, directly or through a reshape of it.
         let mut last_use = vec![None; program.types.len()];
         outputs.iter().for_each(|&value| last_use[value] = Some(usize::MAX));
+        caches.iter().for_each(|&step| last_use[program.steps[step].results.start] = Some(usize::MAX));
         let mut steps = vec![];
         for (index, step) in program.steps.iter().enumerate().rev() {
             if step.results.clone().any(|value| last_use[value].is_some()) {
@@ -65,6 +74,9 @@ impl Plan {
                     (Op::Input(_), _) => continue,
                     (Op::Constant(_), _) => Place::Constant(index),
                     (Op::Reshape, Some(&Some(source))) => places[source],
+                    _ if caches.binary_search(&index).is_ok() => {
+                        Place::Cache(caches.partition_point(|&step| step < index))
+                    }
                     _ if last_use[value].is_none() && is_optional(step, result) => Place::Nowhere,
                     _ => {
                         let ty = &program.types[value];
@@ -87,6 +99,6 @@ impl Plan {
             !step.op.sizes_itself() && step.operands[step.op.size_operands()].iter().flatten().copied().all(is_known)
         };
         let shapes_follow_inputs = steps.iter().all(|&index| follows(&program.steps[index]));
-        Self { steps, places, slots, outputs, shapes_follow_inputs }
+        Self { steps, places, slots, caches: caches.len(), outputs, shapes_follow_inputs }
     }
 }

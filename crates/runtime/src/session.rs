@@ -43,8 +43,8 @@ impl Engine for Cpu {
 
 /// A graph made ready for this processor. Any number of threads may call it at once.
 pub struct Session {
-    program: Program,
-    threads: Threads,
+    pub(crate) program: Program,
+    pub(crate) threads: Threads,
     plans: Mutex<HashMap<Vec<usize>, Arc<Plan>>>,
     idle: Mutex<Vec<Workspace>>,
 }

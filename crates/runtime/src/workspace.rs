@@ -1,5 +1,6 @@
 //! The memory and the sizes of one call, and the loop that runs a plan's steps in it.
 
+use crate::cache::Cache;
 use crate::cpu::{self, Call, Output, Team, Threads};
 use crate::plan::{Place, Plan};
 use crate::program::{Program, Step};
@@ -23,6 +24,11 @@ pub(crate) struct Workspace {
 impl Workspace {
     pub fn new(program: &Program, threads: &Threads) -> Self {
         Self { arena: Arena::new(program), team: Team::new(threads) }
+    }
+
+    /// A value's shape in the last call.
+    pub fn shape(&self, value: usize) -> &[usize] {
+        &self.arena.values.sizes[value].shape
     }
 
     pub fn run(
@@ -74,6 +80,7 @@ impl Size {
 struct Values {
     sizes: Vec<Size>,
     slots: Vec<Buffer>,
+    caches: Vec<Cache>,
 }
 
 impl Values {
@@ -82,6 +89,7 @@ impl Values {
         let bytes = match run.plan.places[value] {
             Place::Input(input) => run.inputs[input].bytes,
             Place::Slot(slot) => &self.slots[slot].bytes()[..size.bytes],
+            Place::Cache(cache) => self.caches[cache].buffer.bytes(),
             Place::Constant(step) => match &run.program.steps[step].op {
                 Op::Constant(tensor) => tensor.bytes(),
                 _ => unreachable!("the plan found a constant there"),
@@ -89,6 +97,15 @@ impl Values {
             Place::Nowhere => unreachable!("the plan places every value that is read"),
         };
         TensorView { dtype: run.program.types[value].dtype, shape: &size.shape, bytes }
+    }
+
+    /// The memory that a step writes a value to.
+    fn buffer(&mut self, place: Place) -> Option<&mut Buffer> {
+        match place {
+            Place::Slot(slot) => Some(&mut self.slots[slot]),
+            Place::Cache(cache) => Some(&mut self.caches[cache].buffer),
+            _ => None,
+        }
     }
 
     /// Sizes a value and makes room for it.
@@ -143,7 +160,7 @@ impl Arena {
         let fixed = |ty: &qfuse_ir::Type| Size::new(ty.dtype, ty.shape.clone()?).ok();
         let sizes = program.types.iter().map(|ty| fixed(ty).unwrap_or_default()).collect();
         Self {
-            values: Values { sizes, slots: vec![] },
+            values: Values { sizes, ..Values::default() },
             staging: Buffer::default(),
             sized_for: None,
             nested: HashMap::new(),
@@ -160,6 +177,7 @@ impl Arena {
             }
         }
         self.values.slots.resize_with(self.values.slots.len().max(plan.slots), Buffer::default);
+        self.values.caches.resize_with(plan.caches, Cache::default);
         for &index in &plan.steps {
             let (step, start) = (&program.steps[index], times.is_some().then(Instant::now));
             let sizing = if sized { Ok(()) } else { self.values.infer(run, step) };
@@ -180,19 +198,44 @@ impl Arena {
             _ => {}
         }
         // The results' buffers leave the arena for the step, which lets the operands borrow the rest.
-        let slot_of = |value: usize| if let Place::Slot(slot) = run.plan.places[value] { Some(slot) } else { None };
+        let places = &run.plan.places;
+        if let (Place::Cache(cache), Some(&Some(past))) = (places[step.results.start], step.operands.get(3)) {
+            let (present, past) = (&self.values.sizes[step.results.start].shape, &self.values.sizes[past].shape);
+            self.values.caches[cache].reserve(present, past[past.len() - 2])?;
+        }
         let mut buffers: SmallVec<[Option<Buffer>; 6]> =
-            step.results.clone().map(|value| Some(std::mem::take(&mut self.values.slots[slot_of(value)?]))).collect();
+            step.results.clone().map(|value| self.values.buffer(places[value]).map(std::mem::take)).collect();
         let outcome = {
             let operands: SmallVec<[_; INLINE]> =
                 step.operands.iter().map(|operand| operand.map(|value| self.values.view(run, value))).collect();
             let results = step.results.clone().zip(&mut buffers).map(|(value, buffer)| {
                 let (dtype, size) = (run.program.types[value].dtype, &self.values.sizes[value]);
-                let bytes = buffer.as_mut().map(|buffer| &mut buffer.bytes_mut()[..size.bytes]);
+                let bytes = buffer.as_mut().map(Buffer::bytes_mut);
+                let bytes = if let Place::Slot(_) = places[value] {
+                    bytes.map(|bytes| &mut bytes[..size.bytes])
+                } else {
+                    bytes
+                };
                 Output { dtype, shape: &size.shape, bytes }
             });
             let symbols = |name: &str| Some(inputs::symbol(&run.program.inputs, run.inputs, name)?.1 as i64);
+            // The past that a step appends to lies where its result does.
+            let holder = |operand: usize| {
+                if matches!(step.op, Op::Heads(_)) && operand == 3 {
+                    Some(step.results.start)
+                } else {
+                    step.operands[operand]
+                }
+            };
+            let capacity = |operand| {
+                if let Place::Cache(cache) = places[holder(operand)?] {
+                    Some(self.values.caches[cache].capacity)
+                } else {
+                    None
+                }
+            };
             let call = Call {
+                capacity: &capacity,
                 isa: run.program.isa,
                 team: run.team,
                 operands: &operands,
@@ -202,8 +245,8 @@ impl Arena {
             cpu::execute(&step.op, &call, &mut results.collect::<SmallVec<[_; 6]>>(), &mut self.staging)
         };
         for (value, buffer) in step.results.clone().zip(buffers) {
-            if let Some((slot, buffer)) = slot_of(value).zip(buffer) {
-                self.values.slots[slot] = buffer;
+            if let Some((place, buffer)) = self.values.buffer(places[value]).zip(buffer) {
+                *place = buffer;
             }
         }
         outcome

@@ -11,7 +11,7 @@ pub use element::{E4M3, E4M3Fnuz, E5M2, E5M2Fnuz, E8M0, Element, Flag, Hif8, I4,
 pub use half::{bf16, f16};
 pub use minifloat::{Minifloat, e8m0, hifloat8};
 pub use operation::{Affine, Binary, NormKind, Reduction, Step, Unary};
-pub use products::{BlockFormat, Code, Products, Role};
+pub use products::{Bend, BlockFormat, Code, Products, Role};
 
 /// An `f32` attribute that can be hashed and compared.
 pub type Real = ordered_float::OrderedFloat<f32>;

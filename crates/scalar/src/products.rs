@@ -110,3 +110,13 @@ impl BlockFormat {
         self.dtype().code_range().is_some_and(|(_, largest)| (smallest..=largest).contains(&p_scale))
     }
 }
+
+/// What happens to an attention's scores before the mask is added.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Bend {
+    /// `factor · tanh(scores)`
+    Tanh { factor: Real },
+    /// `factor ·` the scores rounded to a code, less its zero point.
+    Round { code: Code, factor: Real },
+}

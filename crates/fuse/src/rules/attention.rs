@@ -3,14 +3,27 @@
 use crate::rule::{Match, Mention, Rule, require, rule};
 use egg::Id;
 use qfuse_ir::fused::{Attention, View};
-use qfuse_ir::{Op, Products};
+use qfuse_ir::{Bend, Code, Op, Products};
 
 pub(super) const OPERANDS: [&str; 8] = ["?q", "?k", "?v", "?mask", "?sq", "?sk", "?sv", "?sp"];
 /// Adding this or less to any ordinary score gives it back, so filling with it is the same as adding it.
 const ABSORBING: f32 = -1e38;
 
-fn scaled(product: &str) -> [String; 3] {
-    [product.into(), format!("(mul {product} ?scale)"), format!("(mul (mul {product} ?scale) ?rescale)")]
+fn scaled(product: &str) -> Vec<String> {
+    let times = |x: &str, factor: &str| format!("(mul {x} ?{factor})");
+    let rounded = format!("(dequantize (quantize ?ztype {product} ?zscale ?zzero) ?zscale ?zzero)");
+    let plain = [product.into(), times(product, "scale"), times(&times(product, "scale"), "rescale")];
+    let capped = plain.iter().map(|scores| times(&format!("(tanh {scores})"), "cap"));
+    capped.chain([times(&rounded, "after"), rounded]).chain(plain.clone()).collect()
+}
+
+/// What happens to the scores before the mask, and the factor that goes in front of it.
+fn bend(m: &Match) -> Option<(Option<Bend>, f32)> {
+    let Some(Op::Quantize(dtype)) = m.op("?ztype") else {
+        return Some((if m.has("?cap") { Some(Bend::Tanh { factor: m.number("?cap")?.into() }) } else { None }, 1.0));
+    };
+    let (code, scale) = (Code { dtype, zero: m.number_or("?zzero", 0.0)? as i32 }, m.number("?zscale")?);
+    Some((Some(Bend::Round { code, factor: (scale * m.number_or("?after", 1.0)?).into() }), scale.recip()))
 }
 
 /// Every spelling of the probabilities that come from a product of queries and keys.
@@ -43,7 +56,7 @@ fn masks() -> Vec<Rule> {
         filled("(where ?hidden ?fill ?scores)", "(where ?hidden ?fill ?zero)"),
         filled("(where ?shown ?scores ?fill)", "(where ?shown ?zero ?fill)"),
     ];
-    rules.extend(scaled("(matmul ?q ?k)").map(|scores| {
+    rules.extend(scaled("(matmul ?q ?k)").into_iter().map(|scores| {
         let spelling = format!("(softmax (add (add {scores} ?bias) ?mask))");
         rule("mask-as-sum", [spelling], move |m| m.build(&format!("(softmax (add {scores} (add ?bias ?mask)))")))
     }));
@@ -52,12 +65,15 @@ fn masks() -> Vec<Rule> {
 
 /// Builds an attention from the variables in [`OPERANDS`].
 pub(super) fn attention(m: &mut Match, products: Products, scale: Option<f32>) -> Option<Id> {
-    m.demand(scale.is_some(), "the scale of its scores is not one constant")?;
+    let scaling = bend(m).zip(scale).map(|((bend, factor), scale)| (bend, factor * scale));
+    m.demand(scaling.is_some(), "the scale of its scores is not one constant")?;
+    let (bend, scale) = scaling?;
     m.demand(m.number_or("?undefined", 0.0) == Some(0.0), "undefined rows are not replaced by zero")?;
     let [q, k, v] = ["?q", "?k", "?v"].map(|operand| m.rank(operand).map(View::whole));
     let zero_undefined_rows = m.has("?undefined");
     let how = Attention {
-        scale: scale?.into(),
+        scale: scale.into(),
+        bend,
         products,
         views: [q?, k?, v?],
         merge_heads: false,

@@ -40,6 +40,12 @@ pub(super) fn rules() -> Vec<Rule> {
             let view = m.add(Op::Reshape, &[scaled, m.id("?flat")])?;
             m.equate(flat, view).and(Some(scaled))
         }),
+        // As the conversion of an old Softmax to a newer opset leaves it.
+        rule("undo-reshape", ["(reshape (softmax (reshape ?x ?flat)) ?shape)"], |m| {
+            let flat = m.build("(reshape ?x ?flat)")?;
+            require(m.same_shape("?x", m.root) && m.shape(flat)?.last()?.same(m.shape("?x")?.last()?))?;
+            m.build("(softmax ?x)")
+        }),
         rule("compose-transposes", ["(transpose ?outer (transpose ?inner ?x))"], |m| {
             let (Op::Transpose(outer), Op::Transpose(inner)) = (m.op("?outer")?, m.op("?inner")?) else { return None };
             let order: Vec<usize> = outer.iter().map(|&axis| inner[axis]).collect();

@@ -3,6 +3,7 @@
 
 use crate::rule::{Match, Rule, require, rule};
 use egg::Id;
+use qfuse_ir::window::Pooling;
 use qfuse_ir::{DType, Element, Op, Tensor, with_element};
 
 const X: &str = "(dequantize ?x ?scale ?zero)";
@@ -29,6 +30,10 @@ pub(super) fn rules() -> Vec<Rule> {
         }),
         rule("select-codes", [format!("(expand {X} ?shape)")], |m| {
             per_tensor(m, "(dequantize (expand ?x ?shape) ?scale ?zero)")
+        }),
+        rule("select-codes", [format!("(pool ?how {X})")], |m| {
+            require(matches!(m.op("?how")?, Op::Pool { pooling: Pooling::Max, .. }) && ordinary_scale(m)? > 0.0)?;
+            m.build("(dequantize (pool ?how ?x) ?scale ?zero)")
         }),
         rule("keep-codes", [format!("(quantize ?to {X} ?scale ?zero)")], |m| {
             // The only codes that do not come back are e5m2's infinities, which saturate.

@@ -7,6 +7,8 @@ use qfuse_ir::{DType, Dim, Op};
 /// The longest sum of products of 8-bit codes, less their zero points, that always fits 32 bits.
 const DEEPEST: i64 = i32::MAX as i64 / (255 * 255);
 
+const OPERANDS: &str = "(dequantize ?a ?as ?az) (dequantize ?b ?bs ?bz)";
+
 pub(super) fn rules() -> Vec<Rule> {
     vec![
         rule("move-codes", ["(transpose ?order (dequantize ?x ?scale ?zero))"], |m| {
@@ -30,7 +32,11 @@ pub(super) fn rules() -> Vec<Rule> {
 
 /// These pay only together with the epilogues of linear layers, so they run in the same stage.
 pub(super) fn product_rules() -> Vec<Rule> {
-    vec![rule("integer-product", ["(matmul (dequantize ?a ?as ?az) (dequantize ?b ?bs ?bz))"], integer_product)]
+    vec![rule(
+        "integer-product",
+        [format!("(matmul {OPERANDS})"), format!("(convolve ?window {OPERANDS} _ _)")],
+        integer_product,
+    )]
 }
 
 /// Makes a scale and zero point along an axis follow that axis through `?order`.
@@ -55,8 +61,8 @@ fn integer_product(m: &mut Match) -> Option<Id> {
         m.shape(scale).is_some_and(|shape| shape.iter().nth_back(from_last).is_none_or(|size| size.is(1)))
     };
     require(is_constant_along("?as", 0) && is_constant_along("?bs", 1))?;
-    require(m.shape("?a")?.last()?.fixed()? <= DEEPEST)?;
-    let sums = m.build("(matmul-integer ?a ?b ?az ?bz)")?;
+    require(m.shape("?b")?.iter().nth_back(1)?.fixed()? <= DEEPEST && (!m.has("?window") || m.is_single("?as")))?;
+    let sums = m.add(m.op("?window").unwrap_or(Op::MatmulInteger), &["?a", "?b", "?az", "?bz"])?;
     let sums = m.add(Op::Cast(DType::F32), &[sums])?;
     m.bind("?sums", sums);
     m.build("(mul ?sums (mul ?as ?bs))")

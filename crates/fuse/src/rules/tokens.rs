@@ -55,17 +55,18 @@ fn per_token(m: &mut Match) -> Option<Id> {
     m.equate(scale, results[1]).and(Some(results[0]))
 }
 
-/// The results of a row kernel of one term, `?x`.
+/// The results of a row kernel of the terms `?x` and `?y`.
 fn row_kernel(m: &mut Match, kind: NormKind) -> Option<Vec<Id>> {
     let sum = m.dtype("?x")?;
     let rounding = if kind == NormKind::SiluMul { sum } else { DType::F32 };
-    let kernel = m.add(Op::Norm(Norm { kind, epsilon: 0.0.into(), sum, rounding, ending: None }), &["?x"])?;
+    let kernel = m.add(Op::Norm(Norm { kind, epsilon: 0.0.into(), sum, rounding, ending: None }), &["?x", "?y"])?;
     Some(m.results(kernel))
 }
 
 /// A rule that offers a row kernel for what a quantizer reads, so that the quantizer can become its ending.
 fn under_quantizer(name: &'static str, quantizer: &str, read: &'static str, kind: NormKind) -> Rule {
     rule(name, [quantizer.replace("{}", read)], move |m| {
+        require(!m.has("?y") || m.same_shape("?x", "?y"))?;
         let (before, after) = (m.build(read)?, row_kernel(m, kind)?[0]);
         m.equate(before, after).and(Some(m.root))
     })
@@ -78,6 +79,7 @@ pub(super) fn row_rules() -> Vec<Rule> {
     vec![
         under_quantizer("norm-casts", "(quantize-symmetric {} ?smoothing)", "(cast ?to ?x)", NormKind::Identity),
         under_quantizer("softmax-requantize", "(quantize ?to {} ?scale ?zero)", "(softmax ?x)", NormKind::Softmax),
+        under_quantizer("add-requantize", "(quantize ?to {} ?scale ?zero)", "(add ?x ?y)", NormKind::Identity),
         rule("silu-mul", gated.map(|gate| format!("(mul {gate} {values})")), |m| {
             let (width, half) = (m.width("?x")?, m.width(m.root)?);
             require(m.op("?along")? == Op::Slice { axis: m.rank("?x")? - 1, step: 1 } && width == 2 * half)?;

@@ -2,7 +2,7 @@ use super::present;
 use crate::Binary::{Add, Div, Less, Max, Min, Mul, Sub};
 use crate::DType::{Bool, E8M0, F32, I8, I64, U8};
 use crate::fused::{Attention, View};
-use crate::{BlockFormat, Builder, Code, Op, Products, Reduction, Role, Unary, Value, e8m0};
+use crate::{Bend, BlockFormat, Builder, Code, Op, Products, Reduction, Role, Unary, Value, e8m0};
 use anyhow::Result;
 
 impl Builder<'_> {
@@ -72,7 +72,20 @@ impl Builder<'_> {
     fn scores(&mut self, how: &Attention, q: Value, k: Value, mask: Option<Value>) -> Result<Value> {
         let products = self.apply(Op::Matmul, &[q, k])?;
         let scaled = self.with_number(Mul, products, how.scale.0)?;
-        self.maybe(Add, scaled, mask)
+        self.masked(how, scaled, mask)
+    }
+
+    fn masked(&mut self, how: &Attention, scaled: Value, mask: Option<Value>) -> Result<Value> {
+        let (bent, factor) = match how.bend {
+            None => return self.maybe(Add, scaled, mask),
+            Some(Bend::Tanh { factor }) => (self.unary(Unary::Tanh, scaled)?, factor),
+            Some(Bend::Round { code, factor }) => {
+                let one = self.scalar(F32, 1.0)?;
+                (self.rounded(scaled, code, one)?, factor)
+            }
+        };
+        let bent = self.with_number(Mul, bent, factor.0)?;
+        self.maybe(Add, bent, mask)
     }
 
     fn guarded(&mut self, how: &Attention, x: Value) -> Result<Value> {
@@ -168,7 +181,8 @@ impl Builder<'_> {
         let mean = self.reduce(Reduction::Mean, k, 1)?;
         let share = visible.map(|visible| self.reduce(Reduction::Mean, visible, 1)).transpose()?;
         let mean = self.maybe(Div, mean, share)?;
-        let k = self.binary(Sub, k, mean)?;
+        // Under a bend the softmax would notice the shift.
+        let k = self.maybe(Sub, k, how.bend.is_none().then_some(mean))?;
         let k = self.maybe(Mul, k, visible)?;
         let visible_rows = visible.map(|visible| self.swap_axes(visible, 2, 1)).transpose()?;
         let v = self.maybe(Mul, v, visible_rows)?;
@@ -177,9 +191,10 @@ impl Builder<'_> {
 
         let mut scores = self.integer_product(q[0], k, Some(q[2]), None)?;
         let q_scale = self.with_number(Mul, q[1], how.scale.0)?;
-        for (op, operand) in [(Mul, Some(q_scale)), (Mul, Some(k_scale)), (Add, mask)] {
-            scores = self.maybe(op, scores, operand)?;
+        for scale in [q_scale, k_scale] {
+            scores = self.binary(Mul, scores, scale)?;
         }
+        let scores = self.masked(how, scores, mask)?;
         let weights = self.exponentials(scores, 255.0)?;
         let weights = self.unary(Unary::Round, weights)?;
         let inverse = self.reduce(Reduction::Sum, weights, 1)?;

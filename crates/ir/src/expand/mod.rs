@@ -4,7 +4,7 @@ mod attention;
 
 use crate::Binary::{Add, Mul};
 use crate::DType::F32;
-use crate::fused::{Ending, Linear, Norm};
+use crate::fused::{Ending, Form, Linear, Norm, View};
 use crate::{Builder, Engine, Graph, NormKind, Op, Step, Unary, Value, Values};
 use anyhow::{Context, Result};
 use smallvec::smallvec;
@@ -33,6 +33,7 @@ impl Builder<'_> {
         }
         Ok(smallvec![match &op {
             Op::Chain(steps) => self.chain(steps, operands)?,
+            Op::Heads(view) => self.heads(view, operands)?,
             Op::Lookup => self.lookup(operands)?,
             Op::Linear(how) => self.linear(how, operands)?,
             Op::Attention(how) => self.attention(how, operands)?,
@@ -98,23 +99,53 @@ impl Builder<'_> {
     }
 
     fn linear(&mut self, how: &Linear, operands: &[Option<Value>]) -> Result<Value> {
-        let [x, weights] = present(operands)?;
-        let mut y = match self[x].dtype {
-            F32 => self.apply(Op::Matmul, &[x, weights])?,
-            _ => self.integer_product(x, weights, operands[5], operands[7])?,
+        let [x, mut weights] = present(operands)?;
+        let (mut y, mut scales) = (x, [operands[4], operands[6]]);
+        if how.form == Form::Blocks {
+            let rows = self.add(Op::Dequantize, &[Some(x), operands[4]])?[0];
+            let (columns, last) =
+                (self.add(Op::Dequantize, &[Some(weights), operands[6], operands[7]])?[0], self.rank(x)? - 2);
+            y = self.regroup(rows, (0..last).map(|axis| axis..axis + 1).chain(std::iter::once(last..last + 2)))?;
+            (weights, scales) = (self.regroup(columns, [0..2, 2..3])?, [None; 2]);
+        } else if how.form == Form::Transposed {
+            weights = self.swap_axes(weights, 2, 1)?;
+        }
+        y = match (how.form, self[y].dtype) {
+            (Form::Convolution(convolution), _) => {
+                let sums = self.add(Op::Convolve(convolution), &[Some(y), Some(weights), operands[5], operands[7]])?[0];
+                self.cast(sums, F32)?
+            }
+            (_, F32) => self.apply(Op::Matmul, &[y, weights])?,
+            _ => self.integer_product(y, weights, operands[5], operands[7])?,
         };
-        for (op, operand) in [(Mul, 4), (Mul, 6), (Add, 2)] {
-            y = self.maybe(op, y, operands[operand])?;
+        for (op, operand) in [(Mul, scales[0]), (Mul, scales[1]), (Add, operands[2])] {
+            y = self.maybe(op, y, operand)?;
         }
         y = how.activation.map_or(Ok(y), |activation| self.unary(activation, y))?;
-        self.maybe(Add, y, operands[3])
+        y = self.maybe(Add, y, operands[3])?;
+        how.last_activation.map_or(Ok(y), |activation| self.unary(activation, y))
+    }
+
+    fn heads(&mut self, view: &View, operands: &[Option<Value>]) -> Result<Value> {
+        let [source] = present(operands)?;
+        let mut x = self.view(view, source)?;
+        if let [Some(cos), Some(sin)] = operands[1..3] {
+            let [first, second] = self.halves(x)?;
+            let parts = [self.unary(Unary::Neg, second)?, first];
+            let turned = self.apply(Op::Concat(view.order.len() - 1), &parts)?;
+            let terms = [self.binary(Mul, x, cos)?, self.binary(Mul, turned, sin)?];
+            x = self.apply(Op::Binary(Add), &terms)?;
+        }
+        operands[3].map_or(Ok(x), |past| self.apply(Op::Concat(view.order.len() - 2), &[past, x]))
     }
 
     fn norm(&mut self, how: &Norm, terms: &[Option<Value>], affine: &[Option<Value>]) -> Result<Values> {
         let terms = terms.iter().flatten().map(|&term| self.cast(term, how.sum)).collect::<Result<Vec<_>>>()?;
         let mut sum = terms[1..].iter().try_fold(terms[0], |sum, &term| self.binary(Add, sum, term))?;
         if how.kind == NormKind::SiluMul {
-            sum = self.silu_mul(sum)?;
+            let [gates, values] = self.halves(sum)?;
+            let gates = self.unary(Unary::Silu, gates)?;
+            sum = self.binary(Mul, gates, values)?;
         }
         let wide = self.cast(sum, F32)?;
         let result = match how.kind {
@@ -126,13 +157,11 @@ impl Builder<'_> {
         Ok(smallvec![self.cast(rounded, F32)?, sum, rounded])
     }
 
-    fn silu_mul(&mut self, x: Value) -> Result<Value> {
+    fn halves(&mut self, x: Value) -> Result<[Value; 2]> {
         let axis = self.rank(x)? - 1;
         let (start, end) = (self.sizes([0usize])?, self.size_of(x, axis..axis + 1)?);
         let middle = self.with_number(crate::Binary::Div, end, 2.0)?;
-        let gates = self.apply(Op::Slice { axis, step: 1 }, &[x, start, middle])?;
-        let values = self.apply(Op::Slice { axis, step: 1 }, &[x, middle, end])?;
-        let gates = self.unary(Unary::Silu, gates)?;
-        self.binary(Mul, gates, values)
+        let slice = Op::Slice { axis, step: 1 };
+        Ok([self.apply(slice.clone(), &[x, start, middle])?, self.apply(slice, &[x, middle, end])?])
     }
 }

@@ -1,8 +1,9 @@
 //! Which operands each operator needs, of which element types, and the element types of its results.
 
 use crate::DType::{self, Bool, F32, I8, I32, I64, U8};
-use crate::fused::Norm;
-use crate::{Binary, Graph, NormKind, Op, Products, Reduction, Step, Unary};
+use crate::fused::{Form, Norm};
+use crate::window::Pooling;
+use crate::{Bend, Binary, Graph, NormKind, Op, Products, Reduction, Step, Unary};
 use anyhow::{Context, Result, bail, ensure};
 use itertools::Itertools;
 
@@ -126,7 +127,13 @@ pub(super) fn dtypes(op: &Op, operands: &[Option<DType>]) -> Result<Vec<DType>> 
             of.optional(1..3, F32).and(of.exactly(0, F32))?
         }
         Op::Matmul => of.exactly(0, F32).and(of.exactly(1, F32))?,
-        Op::MatmulInteger => {
+        Op::Convolve(_) if of.any(0)? == F32 => of.exactly(1, F32).and(of.absent(2..4)).and(Ok(F32))?,
+        Op::Pool { pooling, .. } => of.such_that(0, |x| x == F32 || x.is_byte_integer() && *pooling == Pooling::Max)?,
+        Op::Heads(_) => {
+            ensure!(operands[1] == operands[2], "it needs both cosines and sines");
+            of.optional(1..4, F32).and(of.exactly(0, F32))?
+        }
+        Op::MatmulInteger | Op::Convolve(_) => {
             of.optional([2], of.such_that(0, DType::is_byte_integer)?)?;
             of.optional([3], of.such_that(1, DType::is_byte_integer)?).and(Ok(I32))?
         }
@@ -173,7 +180,10 @@ pub(super) fn dtypes(op: &Op, operands: &[Option<DType>]) -> Result<Vec<DType>> 
             of.absent(used..operands.len()).and(Ok(F32))?
         }
         Op::Lookup => of.any(1).and(of.lookup(0)).and(Ok(F32))?,
-        Op::Linear(_) => {
+        Op::Linear(how) => {
+            if how.form == Form::Blocks {
+                of.exactly(4, F32).and(of.exactly(6, F32)).and(of.absent(5..6))?;
+            }
             if of.any(0)? == F32 {
                 of.exactly(1, F32).and(of.absent(4..8))?;
             } else {
@@ -198,7 +208,10 @@ pub(super) fn dtypes(op: &Op, operands: &[Option<DType>]) -> Result<Vec<DType>> 
                 Products::Blocks { format, p_scale } => (format.allows_p_scale(p_scale.0), 0),
                 _ => (true, 0),
             };
-            ensure!(is_valid, "its codes or its p_scale are not valid");
+            ensure!(
+                is_valid && !matches!(how.bend, Some(Bend::Round { code, .. }) if !code.is_valid()),
+                "its codes or its p_scale are not valid"
+            );
             (0..3).chain(4..4 + scales).try_for_each(|index| of.exactly(index, F32).map(drop))?;
             of.optional([3], if operands[3] == Some(Bool) { Bool } else { F32 })
                 .and(of.absent(4 + scales..8))

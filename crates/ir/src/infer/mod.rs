@@ -2,6 +2,7 @@
 //! kernel never meets operands that do not fit, whatever was assumed about symbols.
 
 mod dtype;
+mod fused;
 mod shape;
 
 pub use shape::{Known, Shapes, broadcast, shapes, slice_bounds};

@@ -1,7 +1,8 @@
 //! The shapes of each operator's results. Sizes that cannot be proved to clash are accepted.
 
-use crate::fused::{Attention, Ending, Norm, View};
-use crate::{Dim, NormKind, Op, Shape, show_shape};
+use super::fused::{attention, gated, heads, linear, lookup, norm, per_column, per_image};
+use crate::fused::Ending;
+use crate::{Dim, Op, Shape, show_shape};
 use anyhow::{Context, Result, bail, ensure};
 use smallvec::{SmallVec, smallvec};
 
@@ -14,7 +15,7 @@ pub struct Known<'a> {
     pub elements: Option<&'a [Dim]>,
 }
 
-const ONE: Dim = Dim::Fixed(1);
+pub(super) const ONE: Dim = Dim::Fixed(1);
 
 pub fn broadcast(a: &[Dim], b: &[Dim]) -> Result<Shape> {
     let (long, short) = if a.len() >= b.len() { (a, b) } else { (b, a) };
@@ -26,121 +27,43 @@ pub fn broadcast(a: &[Dim], b: &[Dim]) -> Result<Shape> {
     Ok(shape)
 }
 
-fn agree(a: &Dim, b: &Dim, what: &str) -> Result<Dim> {
+pub(super) fn agree(a: &Dim, b: &Dim, what: &str) -> Result<Dim> {
     ensure!(a == b || !a.differs(b), "{what} differ: {a} and {b}");
     Ok(if b.fixed().is_some() || !a.is_known() { b } else { a }.clone())
 }
 
-fn agree_all(a: &[Dim], b: &[Dim], what: &str) -> Result<()> {
+pub(super) fn agree_all(a: &[Dim], b: &[Dim], what: &str) -> Result<()> {
     let fits = a.len() == b.len() && a.iter().zip(b).all(|(a, b)| a == b || !a.differs(b));
     ensure!(fits, "{what} has shape {}, not {}", show_shape(a), show_shape(b));
     Ok(())
 }
 
 /// Checks that `small` broadcasts to `large` without widening it.
-fn fits_within(small: &[Dim], large: &[Dim], what: &str) -> Result<()> {
+pub(super) fn fits_within(small: &[Dim], large: &[Dim], what: &str) -> Result<()> {
     agree_all(&broadcast(small, large)?, large, what)
 }
 
-fn split_last(shape: &[Dim]) -> Result<(&Dim, &[Dim])> {
+pub(super) fn split_last(shape: &[Dim]) -> Result<(&Dim, &[Dim])> {
     shape.split_last().context("an operand is a scalar, and must have an axis")
 }
 
-fn split_matrix(shape: &[Dim]) -> Result<(&[Dim], &Dim, &Dim)> {
+pub(super) fn split_matrix(shape: &[Dim]) -> Result<(&[Dim], &Dim, &Dim)> {
     let [batch @ .., rows, columns] = shape else { bail!("an operand of shape {} is no matrix", show_shape(shape)) };
     Ok((batch, rows, columns))
 }
 
-fn joined<'a>(start: &'a [Dim], end: impl IntoIterator<Item = &'a Dim>) -> Shape {
+pub(super) fn joined<'a>(start: &'a [Dim], end: impl IntoIterator<Item = &'a Dim>) -> Shape {
     start.iter().chain(end).cloned().collect()
 }
 
-fn matmul(a: &[Dim], b: &[Dim]) -> Result<Shape> {
+pub(super) fn matmul(a: &[Dim], b: &[Dim]) -> Result<Shape> {
     let ((a_batch, rows, a_depth), (b_batch, b_depth, columns)) = (split_matrix(a)?, split_matrix(b)?);
     agree(a_depth, b_depth, "the summed axes")?;
     Ok(joined(&broadcast(a_batch, b_batch)?, [rows, columns]))
 }
 
-/// Checks an operand that has one entry for each position along a last axis of `width`.
-fn per_column(operand: Option<Known>, width: &Dim, what: &str) -> Result<()> {
-    operand.map_or(Ok(()), |operand| agree_all(operand.shape, std::slice::from_ref(width), what))
-}
-
-/// Checks an operand that has one entry, or one for each row of `of`.
-fn per_row(operand: Option<Known>, of: &[Dim], what: &str) -> Result<()> {
-    match operand {
-        Some(Known { shape, .. }) if shape.len() > of.len() || shape.iter().any(|size| !size.is(1)) => {
-            agree_all(shape, &joined(split_last(of)?.1, [&ONE]), what)
-        }
-        _ => Ok(()),
-    }
-}
-
-fn lookup(operands: &[Option<Known>]) -> Result<Shape> {
-    let [Some(table), indices, scale, zero] = *operands else { bail!("a lookup needs its table") };
-    per_row(scale, table.shape, "the table's scale").and(per_row(zero, table.shape, "the table's zero point"))?;
-    let Some(indices) = indices else { return Ok(table.shape.into()) };
-    let [_, width] = table.shape else { bail!("a table has rank 2") };
-    Ok(joined(indices.shape, [width]))
-}
-
-fn norm(terms: impl Iterator<Item = Result<Shape>>, weight: Option<Known>, shift: Option<Known>) -> Result<Shape> {
-    let mut sum = Shape::new();
-    for term in terms {
-        let term = term?;
-        let width = split_last(&term)?.0;
-        agree(width, sum.last().unwrap_or(width), "the widths of the terms")?;
-        per_column(weight, width, "the weight").and(per_column(shift, width, "the shift"))?;
-        sum = broadcast(&sum, &term)?;
-    }
-    Ok(sum)
-}
-
-/// The shape of what a norm makes of its sum.
-fn gated(how: &Norm, mut sum: Shape) -> Result<Shape> {
-    if let (NormKind::SiluMul, Some(width)) = (how.kind, sum.last_mut()) {
-        *width = width.divided_by(&Dim::Fixed(2)).context("its rows do not have two equal halves")?;
-    }
-    Ok(sum)
-}
-
-fn is_permutation(order: &[usize], rank: usize) -> bool {
+pub(super) fn is_permutation(order: &[usize], rank: usize) -> bool {
     order.len() == rank && (0..rank).all(|axis| order.contains(&axis))
-}
-
-fn viewed(view: &View, index: usize, source: &[Dim]) -> Result<Shape> {
-    let rank = source.len() + usize::from(view.heads.is_some());
-    ensure!(is_permutation(&view.order, rank) && view.is_readable(index), "operand {index} cannot be read by head");
-    if let Some(heads) = view.heads {
-        let end = &Dim::from(heads.first_column) + &Dim::product(&[heads.count.into(), heads.width.into()]);
-        ensure!((split_last(source)?.0 - &end).never_negative(), "operand {index} is too narrow for its heads");
-    }
-    let mut shape = view.arrange(source, |heads| [heads.count.into(), heads.width.into()]);
-    if view.group != 1 {
-        let heads = shape.iter_mut().nth_back(2).context("there are no heads to repeat")?;
-        *heads = &*heads * &view.group.into();
-    }
-    Ok(shape)
-}
-
-fn attention(how: &Attention, sources: [&[Dim]; 3], mask: Option<Known>, scales: &[Option<Known>]) -> Result<Shape> {
-    let [q, k, v] = [0, 1, 2].map(|index| viewed(&how.views[index], index, sources[index]));
-    let (q, k, v) = (q?, k?, v?);
-    let mut scores = matmul(&q, &k)?;
-    if let Some(mask) = mask {
-        let masked = broadcast(&scores, mask.shape)?;
-        agree_all(&masked[masked.len() - 2..], &scores[scores.len() - 2..], "a masked head of scores")?;
-        scores = masked;
-    }
-    for (scale, tensor) in scales.iter().zip([&q, &k, &v, &scores]) {
-        scale.map_or(Ok(()), |scale| fits_within(scale.shape, tensor, "a scaled tensor"))?;
-    }
-    let out = matmul(&scores, &v)?;
-    match &out[..] {
-        [batch @ .., heads, queries, width] if how.merge_heads => Ok(joined(batch, [queries, &(heads * width)])),
-        _ if how.merge_heads => bail!("there are no heads to merge"),
-        _ => Ok(out),
-    }
 }
 
 /// The first position and the length of a slice of an axis of `size`.
@@ -285,13 +208,16 @@ pub fn shapes(op: &Op, operands: &[Option<Known>]) -> Result<Option<Shapes>> {
             return Ok(Some(results));
         }
         Op::Lookup => lookup(operands)?,
-        Op::Linear(_) => {
-            let (shape, columns) = (matmul(x, at(1)?.shape)?, split_last(at(1)?.shape)?.0);
-            [2, 6, 7].iter().try_for_each(|&index| per_column(operands[index], columns, "a bias or weight scale"))?;
-            [4, 5].iter().try_for_each(|&index| per_row(operands[index], &shape, "an activation scale"))?;
-            operands[3].map_or(Ok(()), |residual| agree_all(residual.shape, &shape, "the residual"))?;
+        Op::Convolve(how) => {
+            let (weights, shape) = (at(1)?.shape, how.over(x, at(1)?.shape)?);
+            for (zero, lines) in operands[2..].iter().zip([&per_image(x)[..], &weights[1..]]) {
+                zero.map_or(Ok(()), |zero| fits_within(zero.shape, lines, "a zero point"))?;
+            }
             shape
         }
+        Op::Pool { window, .. } => window.over(x)?,
+        Op::Linear(how) => linear(how.form, x, at(1)?.shape, operands)?,
+        Op::Heads(view) => heads(view, x, operands)?,
         Op::Norm(how) => gated(how, norm(terms(), operands[3], operands[4])?)?,
         Op::TwinNorm(_) => {
             let sum = norm(terms(), None, None)?;

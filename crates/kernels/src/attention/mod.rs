@@ -13,7 +13,7 @@ mod tiled;
 mod weights;
 
 use crate::{Buffer, Isa, Matrix, MatrixMut};
-use qfuse_scalar::Products;
+use qfuse_scalar::{Bend, Products};
 use std::ops::Range;
 use tiled::{Scheme, Tiled};
 
@@ -46,7 +46,7 @@ impl<'a> Plane<'a> {
     }
 }
 
-/// `softmax(scale · queries · keysᵀ + mask) · values`
+/// `softmax(bend(scale · queries · keysᵀ) + mask) · values`
 #[derive(Clone, Copy)]
 pub struct Head<'a> {
     pub queries: Matrix<'a, f32>,
@@ -55,6 +55,7 @@ pub struct Head<'a> {
     /// One row a query and one column a key.
     pub mask: Option<Plane<'a>>,
     pub scale: f32,
+    pub bend: Option<Bend>,
     pub products: Products,
     /// For [`Products::Static`]: the scales of the queries, keys, values and probabilities, one row a token.
     pub scales: [Plane<'a>; 4],
@@ -74,7 +75,17 @@ impl<'a> Head<'a> {
     /// Float attention with the usual scale, `1/√depth`, and no mask.
     pub fn new(queries: Matrix<'a, f32>, keys: Matrix<'a, f32>, values: Matrix<'a, f32>) -> Self {
         let (keys, scale, scales) = (Keys::Rows(keys), (queries.columns as f32).sqrt().recip(), [Plane::ONE; 4]);
-        Self { queries, keys, values, mask: None, scale, products: Products::Float, scales, zero_undefined_rows: false }
+        Self {
+            queries,
+            keys,
+            values,
+            mask: None,
+            scale,
+            bend: None,
+            products: Products::Float,
+            scales,
+            zero_undefined_rows: false,
+        }
     }
 
     /// Computes some rows of the result. Each is the same whichever others are computed with it.
@@ -92,9 +103,9 @@ impl<'a> Head<'a> {
                 blocks::prepare(isa, operands, format, p_scale.0, &mut scratch.operands)
             }
         };
-        let ([queries, keys, values], Self { mask, scale, zero_undefined_rows, .. }) = (operands, *self);
+        let ([queries, keys, values], Self { mask, scale, bend, zero_undefined_rows, .. }) = (operands, *self);
         let hiding_gap = self.products.hiding_gap();
-        Tiled { queries, keys, values, mask, hiding_gap, scale, scheme, zero_undefined_rows }.run(
+        Tiled { queries, keys, values, mask, hiding_gap, scale, bend, scheme, zero_undefined_rows }.run(
             isa,
             rows,
             out,

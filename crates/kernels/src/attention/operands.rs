@@ -42,7 +42,7 @@ impl Tiled<'_> {
         // Moving every key by one vector leaves the softmax as it is, and the codes cover less.
         let mean = scratch.mean.take::<f32>(depth);
         mean.fill(0.0);
-        if matches!(self.scheme, Scheme::Int8) {
+        if matches!(self.scheme, Scheme::Int8) && self.bend.is_none() {
             mean_row(simd, keys, visible, mean);
         }
 

@@ -215,8 +215,17 @@ impl<'a> Attention<'a> {
             });
             let ([queries, keys, values], scheme) = blocks::scheme(decoded, format, self.p_scale);
             let (hiding_gap, scale) = (Products::Float.hiding_gap(), self.scale);
-            let tiled =
-                Tiled { queries, keys, values, mask: None, hiding_gap, scale, scheme, zero_undefined_rows: false };
+            let tiled = Tiled {
+                queries,
+                keys,
+                values,
+                mask: None,
+                hiding_gap,
+                scale,
+                bend: None,
+                scheme,
+                zero_undefined_rows: false,
+            };
             tiled.run(
                 isa,
                 0..queries.rows,

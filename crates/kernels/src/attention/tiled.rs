@@ -9,7 +9,7 @@ use super::{Plane, weights::Rounding};
 use crate::gemm::{Cell, Epilogue, Left, ROW_GRAIN, centred_sum, multiply_with};
 use crate::{Buffer, Isa, Matrix, MatrixMut, quantize};
 use bytemuck::{cast_slice, cast_slice_mut};
-use qfuse_scalar::bf16;
+use qfuse_scalar::{Bend, bf16};
 use qfuse_simd::{Simd, Storage, dispatch, outline, sweep};
 use std::ops::Range;
 
@@ -67,6 +67,7 @@ pub(super) struct Tiled<'a> {
     pub mask: Option<Plane<'a>>,
     pub hiding_gap: f32,
     pub scale: f32,
+    pub bend: Option<Bend>,
     pub scheme: Scheme<'a>,
     pub zero_undefined_rows: bool,
 }
@@ -145,7 +146,7 @@ impl Tiled<'_> {
             return (0..out.rows()).for_each(|row| out.row(row).fill(0.0));
         }
         if self.queries.rows == 1 && !matches!(self.scheme, Scheme::Coded(_)) {
-            return dispatch!(isa, |simd| self.single_query(simd, out.row(0), scratch));
+            return dispatch!(isa, |simd| self.single_query(simd, isa, out.row(0), scratch));
         }
         dispatch!(isa, |simd| self.run_with(simd, isa, queries, out, scratch))
     }
@@ -208,7 +209,8 @@ impl Tiled<'_> {
 
             let floats = self.queries.rows(block.clone());
             outline!(simd, self.encode_queries(simd, first, floats, &mut rows));
-            let epilogue = Epilogue { bias: Some(key_bias), ..rows.epilogue(&keys, cell == Cell::Bytes) };
+            let epilogue =
+                Epilogue { bias: self.bend.is_none().then_some(key_bias), ..rows.epilogue(&keys, cell == Cell::Bytes) };
             multiply_with(
                 simd,
                 rows.left(floats, 0..depth),
@@ -218,6 +220,12 @@ impl Tiled<'_> {
                 &epilogue,
                 MatrixMut::new(scores, count, width),
             );
+            if self.bend.is_some() {
+                self.bend(isa, scores);
+                scores
+                    .chunks_exact_mut(width)
+                    .for_each(|row| row.iter_mut().zip(&*key_bias).for_each(|(score, bias)| *score += bias));
+            }
             if let Some(mask) = query_mask {
                 block
                     .clone()

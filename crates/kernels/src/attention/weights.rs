@@ -3,8 +3,8 @@
 use super::Plane;
 use super::tiled::{Rows, Scheme, Tiled};
 use crate::softmax::{exponentiate, peak};
-use crate::{Isa, codes};
-use qfuse_scalar::Code;
+use crate::{Isa, codes, elementwise::Domain};
+use qfuse_scalar::{Bend, Code, Unary};
 use qfuse_simd::{Simd, Vector, sweep};
 use std::f32::consts::LOG2_E;
 
@@ -20,6 +20,16 @@ pub(super) enum Rounding<'a> {
 }
 
 impl Tiled<'_> {
+    #[inline(always)]
+    pub(super) fn bend(&self, isa: Isa, scores: &mut [f32]) {
+        let Some(Bend::Tanh { factor } | Bend::Round { factor, .. }) = self.bend else { return };
+        match self.bend {
+            Some(Bend::Round { code, .. }) => codes::round(isa, code, scores),
+            _ => f32::unary(isa, Unary::Tanh, scores),
+        }
+        scores.iter_mut().for_each(|score| *score *= factor.0);
+    }
+
     /// Rows of `scores` have an entry for each of `keys`, and padding up to whole registers.
     #[inline(always)]
     pub(super) fn weigh<S: Simd>(

@@ -106,6 +106,22 @@ impl Layout {
         }
     }
 
+    /// Packs floats or codes, given as bytes with one row for each column. `flip` is 0x80 for unsigned codes.
+    pub fn pack_columns(self, isa: Isa, columns: Matrix<u8>, flip: u8, cells: &mut [u32]) {
+        assert!(columns.rows == self.columns && columns.columns == 4 * self.depth / self.cell as usize);
+        for (index, strip) in cells[..self.cells()].chunks_exact_mut(self.strip_cells()).enumerate() {
+            strip.fill(0);
+            for lane in 0..self.lanes.min(self.columns - index * self.lanes) {
+                let (whole, rest) = columns.row(index * self.lanes + lane).as_chunks::<4>();
+                let last = std::array::from_fn(|byte| rest.get(byte).copied().unwrap_or(flip));
+                let all =
+                    whole.iter().chain([&last]).map(|bytes| u32::from_le_bytes(*bytes) ^ u32::from_le_bytes([flip; 4]));
+                strip[lane..].iter_mut().step_by(self.lanes).zip(all).for_each(|(out, cell)| *out = cell);
+            }
+            dispatch!(isa, |simd| Self::sum_columns(simd, strip));
+        }
+    }
+
     /// Fills a strip's last register from its steps.
     #[inline(always)]
     pub(crate) fn sum_columns<S: Simd>(simd: S, strip: &mut [u32]) {

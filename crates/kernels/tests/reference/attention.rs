@@ -43,6 +43,7 @@ impl Case {
                 column_stride: 1,
             }),
             scale: SCALE,
+            bend: None,
             products,
             scales: self.scales.each_ref().map(|(values, [row_stride, column_stride])| Plane {
                 values,

@@ -2,12 +2,12 @@
 
 use super::cuts::Cuts;
 use super::ending::{Producer, produce};
-use super::strided::{Strided, Strides, strides_of};
+use super::strided::{Strided, strides_of};
 use super::{Call, Output, Scratch};
 use anyhow::{Result, ensure};
 use bytemuck::cast_slice;
 use qfuse_ir::fused::{Attention, View};
-use qfuse_ir::{DType, Products, TensorView};
+use qfuse_ir::{DType, Products};
 use qfuse_kernels::attention::{Head, Keys, Plane};
 use qfuse_kernels::gemm::ROW_GRAIN;
 use qfuse_kernels::{Buffer, Matrix, MatrixMut};
@@ -23,7 +23,7 @@ const FEWEST_QUERIES: usize = 64;
 const MOST_INT8_KEYS: usize = 1 << 16;
 
 /// The matrices in the last two axes of an operand.
-struct Operand<'a> {
+pub(super) struct Operand<'a> {
     bytes: &'a [u8],
     /// From a head, counted over the whole batch, to its first element.
     heads: Strided,
@@ -32,8 +32,14 @@ struct Operand<'a> {
 }
 
 impl<'a> Operand<'a> {
-    fn new(source: TensorView<'a>, view: Option<&View>, batch: &[usize]) -> Self {
-        let (mut shape, mut strides): (SmallVec<[usize; 5]>, Strides) = (source.shape.into(), strides_of(source.shape));
+    pub fn new(call: &Call<'a>, operand: usize, view: Option<&View>, batch: &[usize]) -> Self {
+        let source = call.operand(operand);
+        let (mut shape, mut stored): (SmallVec<[usize; 5]>, SmallVec<[usize; 5]>) =
+            (source.shape.into(), source.shape.into());
+        if let Some(capacity) = (call.capacity)(operand) {
+            stored[shape.len() - 2] = capacity;
+        }
+        let mut strides = strides_of(&stored);
         if let Some(view) = view {
             shape = view.arrange(&shape, |heads| [heads.count, heads.width]);
             strides = view.arrange(&strides, |heads| [heads.width as isize, 1]);
@@ -61,7 +67,16 @@ impl<'a> Operand<'a> {
         }
     }
 
-    fn start(&self, head: usize) -> &'a [f32] {
+    pub fn tokens(&self) -> usize {
+        self.sizes[0]
+    }
+
+    /// One row of a head, where a single row stands for all.
+    pub fn row(&self, head: usize, row: usize) -> &'a [f32] {
+        self.matrix(head, 0).row(row.min(self.sizes[0] - 1))
+    }
+
+    pub fn start(&self, head: usize) -> &'a [f32] {
         cast_slice(self.bytes).get(self.heads.at(head)..).unwrap_or_default()
     }
 
@@ -83,7 +98,7 @@ impl<'a> Operand<'a> {
     }
 
     /// One head, with the rows along `axis`.
-    fn matrix(&self, head: usize, axis: usize) -> Matrix<'a, f32> {
+    pub fn matrix(&self, head: usize, axis: usize) -> Matrix<'a, f32> {
         Matrix::strided(self.start(head), self.sizes[axis], self.sizes[1 - axis], self.strides[axis])
     }
 }
@@ -126,6 +141,7 @@ impl Producer for Heads<'_> {
                 mask,
                 scales: [0, 1, 2, 3].map(scale),
                 scale: self.how.scale.0,
+                bend: self.how.bend,
                 products: self.how.products,
                 zero_undefined_rows: self.how.zero_undefined_rows,
             };
@@ -142,7 +158,7 @@ pub(super) fn attend(how: &Attention, call: &Call, results: &mut [Output], stagi
     let width = how.views[2].arrange(call.operand(2).shape, |heads| [heads.count, heads.width]).pop().unwrap_or(0);
     let merged = if how.merge_heads { shape[shape.len() - 1] / width.max(1) } else { 1 };
     batch.extend(how.merge_heads.then_some(merged));
-    let operands = [0, 1, 2].map(|index| Operand::new(call.operand(index), Some(&how.views[index]), &batch));
+    let operands = [0, 1, 2].map(|index| Operand::new(call, index, Some(&how.views[index]), &batch));
     let (length, [depth, keys]) = (operands[0].sizes[0], operands[1].sizes);
 
     ensure!(
@@ -164,6 +180,6 @@ pub(super) fn attend(how: &Attention, call: &Call, results: &mut [Output], stagi
         Cuts::new(merged * width, column_parts, width.max(1)),
     );
     let [mask, scales @ ..] =
-        [3, 4, 5, 6, 7].map(|index| call.operands[index].map(|source| Operand::new(source, None, &batch)));
+        [3, 4, 5, 6, 7].map(|index| call.operands[index].map(|_| Operand::new(call, index, None, &batch)));
     produce(call, &Heads { call, how, operands, mask, scales, merged }, grid, how.ending, results, staging)
 }

@@ -4,12 +4,14 @@ mod attention;
 mod cuts;
 mod elementwise;
 mod ending;
+mod heads;
 mod movement;
 mod norm;
 mod product;
 mod strided;
 mod team;
 mod weights;
+mod window;
 
 pub(crate) use team::{Team, Threads};
 pub(crate) use weights::Weights;
@@ -17,9 +19,9 @@ pub(crate) use weights::Weights;
 use crate::Isa;
 use anyhow::{Context, Result};
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
-use qfuse_ir::fused::Ending;
+use qfuse_ir::fused::{Ending, Form};
 use qfuse_ir::{DType, Element, Op, Step, TensorView, with_element};
-use qfuse_kernels::{Buffer, Matrix, MatrixMut, gemm::Packed};
+use qfuse_kernels::{Buffer, Matrix, MatrixMut};
 
 /// What a step has to work with. Shape inference has checked that its operands fit each other.
 pub(crate) struct Call<'a> {
@@ -27,7 +29,9 @@ pub(crate) struct Call<'a> {
     pub team: &'a Team,
     pub operands: &'a [Option<TensorView<'a>>],
     /// Operand 1, where it is a constant that was packed at load.
-    pub weights: Option<Packed<'a>>,
+    pub weights: Option<&'a [u32]>,
+    /// For an operand that lies in a cache, the number of tokens that each head has room for.
+    pub capacity: &'a (dyn Fn(usize) -> Option<usize> + Sync),
     pub symbols: &'a (dyn Fn(&str) -> Option<i64> + Sync),
 }
 
@@ -136,7 +140,10 @@ pub(crate) fn execute(op: &Op, call: &Call, results: &mut [Output], staging: &mu
         Op::TwinNorm(how) => norm::twin(how, call, results)?,
         Op::Softmax => norm::softmax(call, out),
         Op::Normalize { .. } | Op::Norm(_) | Op::Embed(_) | Op::Lookup => norm::rows(op, call, results, staging)?,
-        Op::Matmul | Op::MatmulInteger => product::matmul(call, results, staging)?,
+        Op::Matmul | Op::MatmulInteger => product::plain(Form::Matrix, call, results, staging)?,
+        Op::Convolve(how) => product::plain(Form::Convolution(*how), call, results, staging)?,
+        Op::Pool { window, pooling } => window::pool(call, *window, *pooling, out),
+        Op::Heads(view) => heads::heads(view, call, out),
         Op::Linear(how) => product::linear(how, call, results, staging)?,
         Op::Attention(how) => attention::attend(how, call, results, staging)?,
     }

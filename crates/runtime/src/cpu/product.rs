@@ -1,15 +1,17 @@
-//! Matrix products: `Matmul`, `MatmulInteger` and `Linear`, all on one GEMM.
+//! Matrix products and convolutions, plain or as a `Linear`, all on one GEMM.
 
 use super::cuts::Cuts;
 use super::ending::{Producer, Sides, produce};
 use super::strided::Strided;
 use super::weights::{layout_of, pack};
+use super::window::Image;
 use super::{Call, Output, matrix, rows_of};
 use anyhow::Result;
-use qfuse_ir::fused::{Ending, Linear};
+use bytemuck::cast_slice;
+use qfuse_ir::fused::{Ending, Form, Linear};
 use qfuse_ir::{Binary, DType, TensorView, Unary};
 use qfuse_kernels::elementwise::{Domain, coarse_unary};
-use qfuse_kernels::gemm::{self, COLUMN_GRAIN, Epilogue, Layout, Left, ROW_GRAIN, centred_sum};
+use qfuse_kernels::gemm::{self, COLUMN_GRAIN, Epilogue, Layout, Left, Packed, ROW_GRAIN, centred_sum};
 use qfuse_kernels::{Buffer, Matrix, MatrixMut};
 use std::ops::Range;
 
@@ -17,31 +19,45 @@ use std::ops::Range;
 const MOST_ROWS: usize = 128;
 /// A thread needs this many rows to itself before reading all the weights alone is cheaper than sharing rows.
 const ROWS_TO_OWN: usize = 48;
-/// The most bytes of floats that a task should hold for its ending.
+/// The most bytes of floats that a task should hold for its ending, or come back to for each block of the weights.
 const MOST_HELD_BYTES: usize = 400 << 10;
 
 #[derive(Default)]
 pub(super) struct Scratch {
     packed: Buffer,
-    codes: Buffer,
+    left: Buffer,
     column_zeros: Buffer,
 }
 
 struct Product<'a> {
     call: &'a Call<'a>,
+    how: &'a Linear,
+    layout: Layout,
     /// The rows of the result for each matrix of the right operand.
     batch_rows: usize,
-    /// From a row of the result to the left operand's row, its zero point and its scale.
+    /// From a row of the result to the left operand's row, its zero point and its scales.
     left_rows: Strided,
     row_zeros: Option<(&'a [u8], Strided)>,
-    row_scales: Option<&'a [f32]>,
-    /// From a batch entry to the right operand's matrix, and to its row of zero points.
+    row_scales: Option<(&'a [f32], Strided)>,
+    /// From a batch entry or block to the right operand's matrix, and to its row of zero points.
     right_matrices: Strided,
     column_zeros: Option<(TensorView<'a>, Strided)>,
+    /// The blocks of the summed axis that have scales of their own.
+    blocks: usize,
+    image: Option<Image<'a>>,
     epilogue: Epilogue<'a>,
-    activation: Option<Unary>,
     coarse: bool,
     residual: Option<Matrix<'a, f32>>,
+}
+
+/// One call of the GEMM.
+struct Part {
+    rows: Range<usize>,
+    columns: Range<usize>,
+    /// Which batch entry or block of the right operand.
+    matrix: usize,
+    /// Which group of a pixel's channels, or which block of a row.
+    slice: usize,
 }
 
 fn all_but(shape: &[usize], last: usize) -> &[usize] {
@@ -50,39 +66,49 @@ fn all_but(shape: &[usize], last: usize) -> &[usize] {
 
 impl<'a> Product<'a> {
     /// `zeros` gives the positions of the two zero points among the operands.
-    fn new(call: &'a Call<'a>, shape: &[usize], zeros: [usize; 2]) -> Self {
-        let (left, right) = (call.operand(0), call.operand(1));
+    fn new(call: &'a Call<'a>, how: &'a Linear, shape: &[usize], zeros: [usize; 2]) -> Self {
+        let (left, right, rows) = (call.operand(0), call.operand(1), all_but(shape, 1));
         let [row_zeros, column_zeros] = zeros.map(|index| call.operands.get(index).copied().flatten());
-        let batch = if right.shape.len() == 2 { &[] } else { all_but(shape, 2) };
+        let (is_blocked, is_batched) = (how.form == Form::Blocks, how.form == Form::Matrix && right.shape.len() > 2);
+        let matrices = all_but(if is_batched { shape } else { right.shape }, 2);
         Self {
             call,
-            batch_rows: if batch.is_empty() { rows_of(shape).0 } else { shape[shape.len() - 2] },
-            left_rows: Strided::broadcast(all_but(left.shape, 1), all_but(shape, 1)),
-            row_zeros: row_zeros
-                .map(|zeros| (zeros.bytes, Strided::broadcast(all_but(zeros.shape, 1), all_but(shape, 1)))),
+            how,
+            layout: layout_of(call.isa, right, how.form),
+            batch_rows: if is_batched { shape[shape.len() - 2] } else { rows_of(shape).0 },
+            left_rows: Strided::broadcast(if is_batched { all_but(left.shape, 1) } else { rows }, rows),
+            row_zeros: row_zeros.map(|zeros| (zeros.bytes, Strided::broadcast(all_but(zeros.shape, 1), rows))),
             row_scales: None,
-            right_matrices: Strided::broadcast(all_but(right.shape, 2), batch),
-            column_zeros: column_zeros.map(|zeros| (zeros, Strided::broadcast(all_but(zeros.shape, 2), batch))),
+            right_matrices: Strided::broadcast(all_but(right.shape, 2), matrices),
+            column_zeros: column_zeros.map(|zeros| (zeros, Strided::broadcast(all_but(zeros.shape, 2), matrices))),
+            blocks: if is_blocked { right.shape[0] } else { 1 },
+            image: if let Form::Convolution(convolution) = how.form {
+                Some(Image::new(left, convolution.window, shape))
+            } else {
+                None
+            },
             epilogue: Epilogue::default(),
-            activation: None,
             coarse: false,
             residual: None,
         }
     }
 
-    fn run(&self, ending: Option<Ending>, results: &mut [Output], staging: &mut Buffer) -> Result<()> {
-        let (team, layout) = (self.call.team, layout_of(self.call.isa, self.call.operand(1)));
+    fn run(&self, results: &mut [Output], staging: &mut Buffer) -> Result<()> {
+        let (team, layout, ending) = (self.call.team, self.layout, self.how.ending);
         let (rows, batches) = (self.batch_rows, rows_of(results[0].shape).0 / self.batch_rows.max(1));
-        let tasks = team.tasks_for(cycles(layout, rows).saturating_mul(batches));
-        let held = if ending.is_some() { MOST_HELD_BYTES / (4 * layout.columns).max(1) } else { MOST_ROWS };
+        // Reading the weights costs about as much as eight rows do.
+        let tasks = team.tasks_for((layout.cells() * self.blocks).saturating_mul(rows.max(ROW_GRAIN) * batches) / 32);
+        let held =
+            if ending.is_some() || self.blocks > 1 { MOST_HELD_BYTES / (4 * layout.columns).max(1) } else { MOST_ROWS };
         let (row_parts, column_parts) = if tasks == 1 || batches >= team.threads() {
             (rows.div_ceil(MOST_ROWS), 1)
         } else if rows >= ROWS_TO_OWN * team.threads() {
             (rows.div_ceil(held.clamp(4 * ROW_GRAIN, MOST_ROWS)).next_multiple_of(team.threads()), 1)
-        } else if self.call.weights.is_some() {
-            (rows.div_ceil(MOST_ROWS), tasks)
-        } else {
+        } else if self.call.weights.is_none() {
             (tasks.min(team.threads()).max(rows.div_ceil(MOST_ROWS)), 1)
+        } else {
+            // Each task would gather the same patches again.
+            (rows.div_ceil(MOST_ROWS), if self.image.is_some() { tasks.min(team.threads()) } else { tasks })
         };
         let grid = (
             Cuts::new(rows, row_parts, ROW_GRAIN).repeated(batches),
@@ -92,9 +118,10 @@ impl<'a> Product<'a> {
     }
 
     /// The zero points of one matrix's columns as the packed, signed codes see them, unless they are all zero.
-    fn column_zeros<'b>(&self, batch: usize, columns: Range<usize>, room: &'b mut Buffer) -> Option<&'b [i32]> {
-        let flip = if self.call.operand(1).dtype == DType::U8 { 0x80 } else { 0 };
-        let given = self.column_zeros.as_ref().map_or(&[0][..], |(view, rows)| matrix::<u8>(*view).row(rows.at(batch)));
+    fn column_zeros<'b>(&self, part: &Part, room: &'b mut Buffer) -> Option<&'b [i32]> {
+        let (flip, columns) = (if self.call.operand(1).dtype == DType::U8 { 0x80 } else { 0 }, part.columns.clone());
+        let given =
+            self.column_zeros.as_ref().map_or(&[0][..], |(view, rows)| matrix::<u8>(*view).row(rows.at(part.matrix)));
         let given = if given.len() == 1 { given } else { &given[columns.clone()] };
         if given.iter().fold(0, |any, zero| any | (zero ^ flip)) == 0 {
             return None;
@@ -106,46 +133,54 @@ impl<'a> Product<'a> {
             .for_each(|(wide, zero)| *wide = ((zero ^ flip) as i8).into());
         Some(zeros)
     }
-}
 
-/// Roughly how long a product takes. Reading the weights costs about as much as eight rows do.
-fn cycles(layout: Layout, rows: usize) -> usize {
-    layout.cells().saturating_mul(rows.max(ROW_GRAIN)) / 32
-}
+    fn row_zero(&self, row: usize) -> u8 {
+        self.row_zeros.as_ref().map_or(0, |(zeros, rows)| zeros[rows.at(row)])
+    }
 
-impl Producer for Product<'_> {
-    fn block(&self, rows: Range<usize>, columns: Range<usize>, out: MatrixMut<f32>, scratch: &mut super::Scratch) {
-        let (isa, left, right) = (self.call.isa, self.call.operand(0), self.call.operand(1));
-        let (scratch, batch) = (&mut scratch.product, rows.start / self.batch_rows);
-        let packed = self.call.weights.unwrap_or_else(|| {
-            pack(isa, right, self.right_matrices.at(batch), scratch.packed.take(layout_of(isa, right).cells()))
-        });
-        let (first, height) = (self.left_rows.at(rows.start), rows.len());
-        if left.dtype == DType::F32 {
-            let floats = Left::Floats(matrix(left).rows(first..first + height));
-            return gemm::multiply(isa, floats, packed, columns, &self.epilogue, out);
+    /// The left operand's rows as bytes, and their stride. They are copied if they are patches, signed or of odd length.
+    fn left<'b>(&'b self, part: &Part, room: &'b mut Buffer) -> (&'b [u8], usize) {
+        let left = self.call.operand(0);
+        let (length, first) = (self.layout.depth * left.dtype.size(), self.left_rows.at(part.rows.start));
+        let stored = || (&left.bytes[(first * self.blocks + part.slice) * length..], length * self.blocks);
+        if self.image.is_none() && left.dtype != DType::I8 && length.is_multiple_of(4) {
+            return stored();
         }
-
-        let (mut codes, flip) =
-            (matrix::<u8>(left).rows(first..first + height), if left.dtype == DType::I8 { 0x80 } else { 0 });
-        if flip != 0 || !codes.columns.is_multiple_of(4) {
-            let stride = codes.columns.next_multiple_of(4);
-            let copy = scratch.codes.take::<u8>(height * stride);
-            for row in 0..height {
-                copy[row * stride..]
-                    .iter_mut()
-                    .zip(codes.row(row))
-                    .for_each(|(unsigned, code)| *unsigned = code ^ flip);
+        let stride = length.next_multiple_of(4);
+        let copy = room.take::<u8>(part.rows.len() * stride);
+        for (index, row) in part.rows.clone().enumerate() {
+            let target = &mut copy[index * stride..][..length];
+            match (&self.image, self.how.form) {
+                (Some(image), Form::Convolution(convolution)) => {
+                    let bytes = length / convolution.window.taps();
+                    image.patch(row, part.slice * bytes..(part.slice + 1) * bytes, self.row_zero(row), target);
+                }
+                _ => target.copy_from_slice(&stored().0[index * stored().1..][..length]),
             }
-            codes = Matrix::strided(copy, height, codes.columns, stride);
+        }
+        if left.dtype == DType::I8 {
+            copy.iter_mut().for_each(|code| *code ^= 0x80);
+        }
+        (copy, stride)
+    }
+
+    fn multiply(&self, part: &Part, packed: Packed, out: MatrixMut<f32>, [left_room, zero_room]: [&mut Buffer; 2]) {
+        let (isa, dtype, height, depth) =
+            (self.call.isa, self.call.operand(0).dtype, part.rows.len(), self.layout.depth);
+        let (bytes, stride) = self.left(part, left_room);
+        if dtype == DType::F32 {
+            let floats = Left::Floats(Matrix::strided(cast_slice(bytes), height, depth, stride / 4));
+            return gemm::multiply(isa, floats, packed, part.columns.clone(), &self.epilogue, out);
         }
         // Rounding the cuts to whole tiles can make a task a little taller than the most.
         const ROOM: usize = MOST_ROWS + ROW_GRAIN;
         let (mut zeros, mut sums, mut scales) = ([0; ROOM], [0; ROOM], [0.0; ROOM]);
-        let column_zeros = self.column_zeros(batch, columns.clone(), &mut scratch.column_zeros);
-        for (index, row) in rows.enumerate() {
-            zeros[index] = (self.row_zeros.as_ref().map_or(0, |(zeros, rows)| zeros[rows.at(row)]) ^ flip).into();
-            scales[index] = self.row_scales.map_or(1.0, |scales| scales[row.min(scales.len() - 1)]);
+        let (codes, column_zeros) = (Matrix::strided(bytes, height, depth, stride), self.column_zeros(part, zero_room));
+        let block = if self.blocks > 1 { part.slice } else { 0 };
+        for (index, row) in part.rows.clone().enumerate() {
+            zeros[index] = (self.row_zero(row) ^ if dtype == DType::I8 { 0x80 } else { 0 }).into();
+            scales[index] =
+                self.row_scales.as_ref().map_or(1.0, |(scales, rows)| scales[rows.at(row) * self.blocks + block]);
             if column_zeros.is_some() {
                 sums[index] = centred_sum(codes.row(index), zeros[index]);
             }
@@ -154,37 +189,82 @@ impl Producer for Product<'_> {
             row_zeros: Some(&zeros),
             column_zeros: column_zeros.map(|zeros| (zeros, &sums[..])),
             row_scales: Some(&scales),
+            column_scales: self.epilogue.column_scales.map(|scales| &scales[block * self.layout.columns..]),
+            bias: self.epilogue.bias.filter(|_| block == 0),
+            accumulate: block > 0,
             ..self.epilogue
         };
-        gemm::multiply(isa, Left::Codes(codes), packed, columns, &epilogue, out);
+        gemm::multiply(isa, Left::Codes(codes), packed, part.columns.clone(), &epilogue, out);
+    }
+
+    fn activate(&self, activation: Option<Unary>, row: &mut [f32]) {
+        match activation {
+            Some(activation) if self.coarse => coarse_unary(self.call.isa, activation, row),
+            Some(activation) => f32::unary(self.call.isa, activation, row),
+            None => {}
+        }
+    }
+}
+
+impl Producer for Product<'_> {
+    fn block(&self, rows: Range<usize>, columns: Range<usize>, mut out: MatrixMut<f32>, scratch: &mut super::Scratch) {
+        let (layout, Scratch { packed, left, column_zeros }) = (self.layout, &mut scratch.product);
+        let group_width = if let Form::Convolution(convolution) = self.how.form {
+            layout.columns / convolution.groups
+        } else {
+            layout.columns
+        };
+        for block in 0..self.blocks {
+            let matrix = rows.start / self.batch_rows + block;
+            let packed = match self.call.weights {
+                Some(cells) => Packed { layout, cells: &cells[block * layout.cells()..] },
+                None => pack(
+                    self.call.isa,
+                    self.call.operand(1),
+                    self.how.form,
+                    self.right_matrices.at(matrix),
+                    packed.take(layout.cells()),
+                ),
+            };
+            for group in columns.start / group_width..columns.end.div_ceil(group_width) {
+                let own = columns.start.max(group * group_width)..columns.end.min((group + 1) * group_width);
+                let out = out.block(0..rows.len(), own.start - columns.start..own.end - columns.start);
+                self.multiply(
+                    &Part { rows: rows.clone(), columns: own, matrix, slice: group + block },
+                    packed,
+                    out,
+                    [left, column_zeros],
+                );
+            }
+        }
     }
 
     fn row(&self, row: usize, first_column: usize, out: &mut [f32], _: Sides, _: &mut super::Scratch) {
-        match self.activation {
-            Some(activation) if self.coarse => coarse_unary(self.call.isa, activation, out),
-            Some(activation) => f32::unary(self.call.isa, activation, out),
-            None => {}
-        }
+        self.activate(self.how.activation, out);
         if let Some(residual) = self.residual {
             f32::binary(self.call.isa, Binary::Add, out, &residual.row(row)[first_column..]);
         }
+        self.activate(self.how.last_activation, out);
     }
 }
 
-pub(super) fn matmul(call: &Call, results: &mut [Output], staging: &mut Buffer) -> Result<()> {
-    let epilogue = Epilogue { keep_integers: results[0].dtype == DType::I32, ..Epilogue::default() };
-    Product { epilogue, ..Product::new(call, results[0].shape, [2, 3]) }.run(None, results, staging)
+/// A product with no epilogue.
+pub(super) fn plain(form: Form, call: &Call, results: &mut [Output], staging: &mut Buffer) -> Result<()> {
+    let (how, keep_integers) = (Linear { form, ..Linear::default() }, results[0].dtype == DType::I32);
+    let epilogue = Epilogue { keep_integers, ..Epilogue::default() };
+    Product { epilogue, ..Product::new(call, &how, results[0].shape, [2, 3]) }.run(results, staging)
 }
 
 pub(super) fn linear(how: &Linear, call: &Call, results: &mut [Output], staging: &mut Buffer) -> Result<()> {
+    let (shape, scale_axes) = (results[0].shape, if how.form == Form::Blocks { 2 } else { 1 });
+    let per_row = |scales: TensorView| Strided::broadcast(all_but(scales.shape, scale_axes), all_but(shape, 1));
     let product = Product {
-        row_scales: call.floats(4),
+        row_scales: call.floats(4).zip(call.operands[4].map(per_row)),
         epilogue: Epilogue { column_scales: call.floats(6), bias: call.floats(2), ..Epilogue::default() },
-        activation: how.activation,
         // Only qfuse's own rounding sees these floats.
         coarse: how.ending == Some(Ending::PerToken) && results[0].bytes.is_none(),
         residual: call.operands[3].map(matrix),
-        ..Product::new(call, results[0].shape, [5, 7])
+        ..Product::new(call, how, shape, [5, 7])
     };
-    product.run(how.ending, results, staging)
+    product.run(results, staging)
 }

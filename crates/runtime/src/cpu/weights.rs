@@ -2,66 +2,79 @@
 
 use super::{Team, Threads, matrix};
 use anyhow::{Context, Result};
-use qfuse_ir::{DType, Graph, NodeId, Op, Tensor, TensorView, Value};
+use qfuse_ir::fused::Form;
+use qfuse_ir::{DType, Graph, NodeId, Op, Tensor, TensorView};
 use qfuse_kernels::gemm::{Cell, Layout, Packed};
-use qfuse_kernels::{Buffer, Isa};
-use std::{collections::HashMap, sync::Mutex};
+use qfuse_kernels::{Buffer, Isa, Matrix};
+use std::{collections::HashMap, ops::Range, sync::Mutex};
 
 pub(crate) struct Weights {
     region: Buffer,
-    /// For each node that has packed weights, their layout and first cell.
-    places: Vec<Option<(Layout, usize)>>,
+    /// For each node that has packed weights, their cells.
+    places: Vec<Option<Range<usize>>>,
 }
 
 /// The layout for the matrices in the last two axes of `view`.
-pub(super) fn layout_of(isa: Isa, view: TensorView) -> Layout {
-    let rank = view.shape.len();
-    Layout::new(
-        isa,
-        if view.dtype == DType::F32 { Cell::Float } else { Cell::Bytes },
-        view.shape[rank - 2],
-        view.shape[rank - 1],
-    )
+pub(super) fn layout_of(isa: Isa, view: TensorView, form: Form) -> Layout {
+    let (rows, columns) = (view.shape[view.shape.len() - 2], view.shape[view.shape.len() - 1]);
+    let (depth, columns) = if form == Form::Transposed { (columns, rows) } else { (rows, columns) };
+    Layout::new(isa, if view.dtype == DType::F32 { Cell::Float } else { Cell::Bytes }, depth, columns)
 }
 
 /// Packs the matrix at `index` among those of `view`.
-pub(super) fn pack<'a>(isa: Isa, view: TensorView, index: usize, cells: &'a mut [u32]) -> Packed<'a> {
-    let layout = layout_of(isa, view);
+pub(super) fn pack<'a>(isa: Isa, view: TensorView, form: Form, index: usize, cells: &'a mut [u32]) -> Packed<'a> {
+    let layout = layout_of(isa, view, form);
     let rows = index * layout.depth..(index + 1) * layout.depth;
     match view.dtype {
+        dtype if form == Form::Transposed => {
+            let columns = Matrix::new(view.bytes, layout.columns, layout.depth * dtype.size());
+            layout.pack_columns(isa, columns, if dtype == DType::U8 { 0x80 } else { 0 }, cells);
+        }
         DType::F32 => layout.pack_floats(isa, matrix(view).rows(rows), cells),
         dtype => layout.pack_codes(isa, matrix(view).rows(rows), dtype == DType::I8, cells),
     }
     Packed { layout, cells }
 }
 
-fn packable(graph: &Graph, node: NodeId) -> Option<(Value, &Tensor)> {
-    let is_product = matches!(graph[node].op, Op::Matmul | Op::MatmulInteger | Op::Linear(_));
-    let value = is_product.then(|| graph.operands(node)[1])??;
-    Some((value, graph.constant(value).filter(|tensor| tensor.shape().len() == 2)?))
+fn packable(graph: &Graph, node: NodeId) -> Option<(&Tensor, Form)> {
+    let form = match &graph[node].op {
+        Op::Linear(how) if matches!(how.form, Form::Transposed | Form::Blocks) => how.form,
+        Op::Matmul | Op::MatmulInteger | Op::Convolve(_) | Op::Linear(_) => Form::Matrix,
+        _ => return None,
+    };
+    graph
+        .constant(graph.operands(node)[1]?)
+        .filter(|tensor| tensor.shape().len() == 2 || form == Form::Blocks)
+        .map(|tensor| (tensor, form))
 }
 
 impl Weights {
     pub fn pack(graph: &Graph, isa: Isa, threads: &Threads) -> Result<Self> {
-        let (mut tensors, mut seen, mut cells) = (vec![], HashMap::new(), 0);
-        let mut place = |(value, tensor): (Value, &Tensor)| {
-            *seen.entry(value).or_insert_with(|| {
-                let layout = layout_of(isa, tensor.view());
-                tensors.push((tensor.clone(), layout));
-                cells += layout.cells();
-                (layout, cells - layout.cells())
-            })
+        let (mut matrices, mut seen, mut cells) = (vec![], HashMap::new(), 0);
+        let mut place = |(tensor, form)| {
+            let first = || {
+                let (tensor, start): (&Tensor, _) = (tensor, cells);
+                let size = layout_of(isa, tensor.view(), form).cells();
+                for index in 0..if form == Form::Blocks { tensor.shape()[0] } else { 1 } {
+                    matrices.push((tensor, form, index, size));
+                    cells += size;
+                }
+                start..cells
+            };
+            seen.entry((tensor, form)).or_insert_with(first).clone()
         };
         let places = graph.nodes().map(|node| packable(graph, node).map(&mut place)).collect();
         let mut region = Buffer::default();
         region.reserve(4 * cells).context("no memory for the weights")?;
         let mut rest = region.take::<u32>(cells);
-        let parts: Vec<_> =
-            tensors.iter().map(|(_, layout)| Mutex::new(rest.split_off_mut(..layout.cells()))).collect();
-        Team::new(threads).run(tensors.len(), &|task, _| {
-            let (tensor, part) = (&tensors[task].0, parts[task].lock().ok().and_then(|mut part| part.take()));
-            pack(isa, tensor.view(), 0, part.expect("each part is packed once"));
-            tensor.release_pages();
+        let parts: Vec<_> = matrices.iter().map(|&(.., size)| Mutex::new(rest.split_off_mut(..size))).collect();
+        Team::new(threads).run(matrices.len(), &|task, _| {
+            let ((tensor, form, index, _), part) =
+                (matrices[task], parts[task].lock().ok().and_then(|mut part| part.take()));
+            pack(isa, tensor.view(), form, index, part.expect("each part is packed once"));
+            if form != Form::Blocks || index + 1 == tensor.shape()[0] {
+                tensor.release_pages();
+            }
         });
         drop(parts);
         Ok(Self { region, places })
@@ -74,8 +87,7 @@ impl Weights {
             && graph.outputs.iter().all(|(_, output)| *output != value)
     }
 
-    pub fn of(&self, node: usize) -> Option<Packed<'_>> {
-        let (layout, first) = self.places[node]?;
-        Some(Packed { layout, cells: bytemuck::cast_slice(&self.region.bytes()[4 * first..][..4 * layout.cells()]) })
+    pub fn of(&self, node: usize) -> Option<&[u32]> {
+        self.places[node].clone().map(|cells| &bytemuck::cast_slice(self.region.bytes())[cells])
     }
 }

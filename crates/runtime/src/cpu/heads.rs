@@ -1,0 +1,45 @@
+//! Cuts heads out of a projection, rotates them and appends them to their past, in one pass.
+
+use super::attention::Operand;
+use super::cuts::Cuts;
+use super::{Call, Output};
+use bytemuck::cast_slice_mut;
+use qfuse_ir::fused::View;
+use qfuse_kernels::MatrixMut;
+
+pub(super) fn heads(view: &View, call: &Call, out: &mut Output) {
+    let (batch, &[total, width]) = out.shape.split_last_chunk().expect("heads have tokens and channels");
+    let (new, count) = (Operand::new(call, 0, Some(view), batch), batch.iter().product::<usize>());
+    let [cos, sin, past] = [1, 2, 3].map(|index| call.operands[index].map(|_| Operand::new(call, index, None, batch)));
+    // A cache has its past in place already, and room for more tokens than it holds.
+    let (before, capacity) = (total - new.tokens(), (call.capacity)(3));
+    let mut out = MatrixMut::new(cast_slice_mut::<u8, f32>(out.data()), count, capacity.unwrap_or(total) * width);
+    let tasks = call.team.tasks_for(count * if capacity.is_some() { total - before } else { total } * width / 4);
+    call.team.blocks(&mut out, (Cuts::new(count, tasks, 1), Cuts::whole_rows()), |heads, _, mut out, _| {
+        for (index, head) in heads.enumerate() {
+            let (old, rows) = out.row(index).split_at_mut(before * width);
+            if let (Some(past), None) = (&past, capacity) {
+                old.copy_from_slice(&past.start(head)[..old.len()]);
+            }
+            let source = new.matrix(head, 0);
+            for (token, row) in rows.chunks_exact_mut(width).take(source.rows).enumerate() {
+                match cos.as_ref().zip(sin.as_ref()) {
+                    Some((cos, sin)) => rotate(source.row(token), cos.row(head, token), sin.row(head, token), row),
+                    None => row.copy_from_slice(source.row(token)),
+                }
+            }
+        }
+    });
+}
+
+/// `x·cos + (-second half, first half)·sin`
+fn rotate(x: &[f32], cos: &[f32], sin: &[f32], out: &mut [f32]) {
+    let half = x.len() / 2;
+    for (own, other, sign) in [(0, half, -1.0), (half, 0, 1.0)] {
+        let terms = x[own..].iter().zip(&cos[own..]).zip(x[other..].iter().zip(&sin[own..]));
+        out[own..own + half]
+            .iter_mut()
+            .zip(terms)
+            .for_each(|(out, ((x, cos), (turned, sin)))| *out = x * cos + sign * turned * sin);
+    }
+}

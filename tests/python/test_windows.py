@@ -1,0 +1,100 @@
+"""Convolution, pooling and block-quantized products against ONNX Runtime."""
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+from onnx import helper
+
+import qfuse
+
+RANDOM = np.random.default_rng(0)
+
+
+def f(*shape):
+    return RANDOM.normal(size=shape).astype(np.float32)
+
+
+def decibels(path, feed, **options):
+    (wanted,), (got,) = onnxruntime.InferenceSession(path).run(None, feed), qfuse.InferenceSession(path, **options).run(None, feed)
+    assert (got.dtype, got.shape) == (wanted.dtype, wanted.shape)
+    return 10 * np.log10(np.square(wanted, dtype=float).sum() / (np.square(got - wanted.astype(float)).sum() + 1e-30))
+
+
+CONVOLUTIONS = [
+    ((2, 3, 17, 19), (20, 3, 7, 7), {"strides": [2, 2], "pads": [3, 3, 3, 3]}),
+    ((1, 8, 9, 9), (70, 8, 1, 1), {}),
+    ((1, 8, 9, 9), (16, 8, 1, 1), {"strides": [2, 1]}),
+    ((2, 6, 30), (17, 6, 3), {"dilations": [2], "pads": [1, 3]}),
+    ((1, 12, 20, 20), (96, 4, 3, 2), {"group": 3, "auto_pad": "SAME_LOWER"}),
+    ((2, 48, 11, 7), (48, 1, 3, 3), {"group": 48, "pads": [1, 1, 1, 1], "strides": [2, 2]}),
+    ((1, 10, 8, 8), (30, 2, 2, 2), {"group": 5}),
+]
+
+
+@pytest.mark.parametrize(("image", "weights", "attributes"), CONVOLUTIONS)
+def test_a_block_in_float_and_int8(save, image, weights, attributes):
+    feed, channels = {"x": f(*image)}, weights[0]
+    constants = {"w": f(*weights), "b": f(channels), "g": f(channels), "v": f(channels) ** 2 + 0.5}
+    nodes = [
+        helper.make_node("Conv", ["x", "w", "b"], ["c"], **attributes),
+        helper.make_node("BatchNormalization", ["c", "g", "b", "b", "v"], ["n"]),
+        helper.make_node("Relu", ["n"], ["y"]),
+    ]
+    path = save(nodes, feed, constants, open_axes=1)
+    assert min(decibels(path, feed), decibels(path, feed, no_fuse=True)) > 110
+    assert 30 < decibels(path, feed, quantize="int8") < 60
+
+
+@pytest.mark.parametrize(("image", "weights", "attributes"), CONVOLUTIONS)
+def test_integer_convolutions(save, image, weights, attributes):
+    feed = {"x": RANDOM.integers(256, size=image, dtype=np.uint8)}
+    constants = {"w": RANDOM.integers(256, size=weights, dtype=np.uint8), "xz": np.uint8(90), "wz": np.uint8(131)}
+    path = save([helper.make_node("ConvInteger", ["x", "w", "xz", "wz"], ["y"], **attributes)], feed, constants)
+    assert decibels(path, feed) > 300
+    constants |= {"xs": np.float32(0.02), "ws": f(weights[0]) ** 2 / 200 + 1e-3, "ys": np.float32(0.2)}
+    constants |= {"wz": np.full(weights[0], 131, np.uint8), "b": RANDOM.integers(-999, 999, weights[0], np.int32)}
+    node = helper.make_node("QLinearConv", ["x", "xs", "xz", "w", "ws", "wz", "ys", "xz", "b"], ["y"], **attributes)
+    assert decibels(save([node], feed, constants), feed) > 65
+
+
+def test_image_sizes_may_be_open(save):
+    feed, constants = {"x": f(1, 4, 13, 10)}, {"w": f(4, 4, 3, 3)}
+    nodes = [
+        helper.make_node("Conv", ["x", "w"], ["a"], strides=[2, 2]),
+        helper.make_node("Conv", ["a", "w"], ["c"], pads=[1, 1, 1, 1]),
+        helper.make_node("Add", ["a", "c"], ["s"]),
+        helper.make_node("Concat", ["s", "a"], ["j"], axis=1),
+        helper.make_node("GlobalAveragePool", ["j"], ["y"]),
+    ]
+    assert decibels(save(nodes, feed, constants, open_axes=4), feed) > 110
+
+
+@pytest.mark.parametrize(
+    ("operator", "attributes"),
+    [
+        ("MaxPool", {"kernel_shape": [3, 3], "strides": [2, 2], "pads": [1, 1, 1, 1]}),
+        ("MaxPool", {"kernel_shape": [3, 2], "strides": [2, 2], "ceil_mode": 1, "dilations": [1, 2]}),
+        ("AveragePool", {"kernel_shape": [3, 3], "strides": [3, 2], "pads": [1, 0, 0, 1], "ceil_mode": 1}),
+        ("AveragePool", {"kernel_shape": [2, 3], "auto_pad": "SAME_UPPER", "count_include_pad": 1}),
+        ("GlobalMaxPool", {}),
+    ],
+)
+def test_pooling(save, operator, attributes):
+    feed = {"x": f(2, 5, 10, 12) - 2}
+    assert decibels(save([helper.make_node(operator, ["x"], ["y"], **attributes)], feed), feed) > 120
+
+
+@pytest.mark.parametrize(("bits", "depth", "zeros", "level"), [(4, 96, True, 0), (4, 80, False, 4), (8, 128, True, 4)])
+def test_weights_in_blocks(save, bits, depth, zeros, level):
+    blocks, feed = -(-depth // 32), {"x": f(2, 5, depth)}
+    constants = {"w": RANDOM.integers(256, size=(50, blocks, 4 * bits), dtype=np.uint8), "s": f(50 * blocks)}
+    if zeros:
+        constants["z"] = RANDOM.integers(256, size=50 * -(-blocks * bits // 8), dtype=np.uint8)
+    sizes = {"K": depth, "N": 50, "bits": bits, "block_size": 32, "accuracy_level": level}
+    path = save([helper.make_node("MatMulNBits", ["x", *constants], ["y"], domain="com.microsoft", **sizes)], feed, constants)
+    model = onnx.load(path)
+    model.opset_import.append(helper.make_opsetid("com.microsoft", 1))
+    onnx.save(model, path)
+    # Whether ONNX Runtime rounds the activations depends on the processor.
+    assert decibels(path, feed) > (38 if level else 110)

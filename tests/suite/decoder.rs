@@ -1,0 +1,75 @@
+use qfuse::{Cpu, Decoder, Feed, Options, Quantize, Session, Tensor, compile_graph};
+use qfuse_ir::{Graph, Op};
+use qfuse_tests::{agreement, feed, graph, refusal, run};
+use std::sync::Arc;
+
+const LAYER: &str = "
+    x = input f32[b,s,16]
+    past_keys = input f32[b,2,past,8]
+    past_values = input f32[b,2,past,8]
+    split = reshape x [b,s,2,8]
+    h = transpose([0,2,1,3]) split
+    v = tanh h
+    keys = concat(2) past_keys h
+    values = concat(2) past_values v
+    kt = transpose([0,1,3,2]) keys
+    z = matmul h kt
+    p = softmax z
+    o = matmul p values
+    output keys keys
+    output o o
+    output values values";
+
+fn decoder(text: &str) -> anyhow::Result<Decoder> {
+    Decoder::new(Arc::new(Session::new(&compile_graph(&graph(text), &Options::default())?.0, Cpu::default())?))
+}
+
+#[test]
+fn a_cache_inside_gives_what_passing_it_does() {
+    let (plain, mut decoder) = (graph(LAYER), decoder(LAYER).unwrap());
+    assert_eq!((decoder.inputs().len(), decoder.outputs().len()), (1, 1));
+    for batch in [1, 3] {
+        let mut past: Feed = feed(&plain, batch, 0).split_off(1);
+        // Across two growths of the cache.
+        for tokens in [250, 1, 7, 1, 300, 1] {
+            let x = feed(&plain, batch, tokens).swap_remove(0);
+            let [keys, o, values] = run(&plain, Cpu::default(), &[vec![x.clone()], past].concat()).try_into().unwrap();
+            past = vec![("past_keys".into(), keys.1), ("past_values".into(), values.1)];
+            // Neither a step that is taken back nor one that fails leaves a trace.
+            let before = decoder.tokens();
+            decoder.step(&[("x", feed(&plain, batch, 2)[0].1.view())]).unwrap();
+            assert!(refusal(decoder.step(&[("x", feed(&plain, 2, 1)[0].1.view())])).contains("batch size differs"));
+            decoder.truncate(before);
+            let got = decoder.step(&[("x", x.1.view())]).unwrap().remove(0);
+            assert!(agreement(&vec![("o".into(), got)], &vec![o]) > 110.0);
+        }
+        assert_eq!(decoder.tokens(), 560);
+        decoder.truncate(0);
+    }
+}
+
+#[test]
+fn a_past_with_another_reader_is_no_cache() {
+    let text = format!("{LAYER}\n sum = add past_keys past_values\n output sum sum");
+    assert!(refusal(decoder(&text)).contains("no KV cache"));
+}
+
+#[test]
+fn a_table_and_its_transposed_copy_are_stored_once() {
+    let matrices = |graph: &Graph| {
+        graph
+            .nodes()
+            .filter(|&node| matches!(&graph[node].op, Op::Constant(tensor) if tensor.count() == 70 * 18))
+            .count()
+    };
+    let tied = "ids = input i64[s]\n table = constant f32[70,18]\n w = transpose([1,0]) table
+                x = gather(0) table ids\n y = matmul x w\n output y y";
+    let ids = vec![("ids".into(), Tensor::vector(vec![69i64, 0, 33]))];
+    for (quantize, least) in [(None, 120.0), (Some(Quantize::Int8), 38.0)] {
+        let options = Options { quantize, ..Options::default() };
+        let (plain, apart) = (graph(tied), graph(&tied.replace("transpose([1,0]) table", "constant f32[18,70]")));
+        let fused = compile_graph(&plain, &options).unwrap().0;
+        assert_eq!([&plain, &fused, &compile_graph(&apart, &options).unwrap().0].map(matrices), [2, 1, 2]);
+        assert!(agreement(&run(&fused, Cpu::default(), &ids), &run(&plain, Cpu::default(), &ids)) > least);
+    }
+}
