@@ -43,14 +43,14 @@ class Graph:
         self.constants.append(numpy_helper.from_array(np.asarray(value, dtype), f"c{len(self.constants)}"))
         return str(self.constants[-1].name)
 
-    def save(self, feed: Feed, outputs: list[str]) -> Path:
+    def save(self, feed: Feed, outputs: list[str], opset: int) -> Path:
         inputs = [
             helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(array.dtype), array.shape)
             for name, array in feed.items()
         ]
         results = [helper.make_empty_tensor_value_info(name) for name in outputs]
         graph = helper.make_graph(self.nodes, "kernel", inputs, results, self.constants)
-        onnx.save(helper.make_model(graph, opset_imports=[helper.make_opsetid("", 23)], ir_version=10), self.path)
+        onnx.save(helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)], ir_version=10), self.path)
         return self.path
 
 
@@ -123,7 +123,7 @@ def tokens(folder: Path) -> None:
             for variant in "plain smoothed silu-mul rms-pre rms-post layer two-branch two-branch-residual".split():
                 graph = Graph(folder)
                 feed, outputs = token_kernel(graph, variant, dtype)
-                path = graph.save(feed, outputs)
+                path = graph.save(feed, outputs, 23)
                 session = qfuse.InferenceSession(path)
                 moved = sum(array.nbytes for array in [*feed.values(), *session.run(None, feed)])
                 ms, peer, copy = median_ms(ours(path, feed), theirs(path, feed), lambda: list(pool.map(np.copyto, target, source)))
@@ -141,7 +141,7 @@ def attention_graph(folder: Path, feed: Feed, int8: bool = False, order: tuple[i
     q, k, v = (graph.op("Transpose", coded(name, 0.04, np.int8), perm=order) for name in "qkv")
     scores = graph.op("MatMul", q, graph.op("Transpose", k, perm=[0, 1, 3, 2]))
     weights = graph.op("Softmax", graph.op("Mul", scores, graph.constant(feed["q"].shape[-1] ** -0.5)))
-    return graph.save(feed, [graph.op("Transpose", graph.op("MatMul", coded(weights, 1 / 2550, np.uint8), v), perm=order)])
+    return graph.save(feed, [graph.op("Transpose", graph.op("MatMul", coded(weights, 1 / 2550, np.uint8), v), perm=order)], 17)
 
 
 def operands(*shape: int) -> Feed:

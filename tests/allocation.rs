@@ -29,7 +29,7 @@ fn a_warm_session_allocates_nothing_even_for_new_smaller_shapes() {
     for (quantize, no_fuse) in [(None, false), (None, true), (Some(Quantize::Int8), false)] {
         let graph = load(ENCODER, &Options { quantize, no_fuse, ..Options::default() }).unwrap().graph;
         let session = Session::new(&graph, Cpu::new(None, NonZero::new(1))).unwrap();
-        let allocations = [(4, 64), (4, 64), (3, 21), (1, 1)].map(|(batch, length)| {
+        let allocations = [(4, 30), (4, 30), (3, 21), (1, 1)].map(|(batch, length)| {
             let mut feed = feed(&graph, batch, length);
             feed[1].1 = qfuse::Tensor::new(feed[1].1.shape(), vec![1i64; feed[1].1.count()]);
             let inputs: Vec<_> = feed.iter().map(|(name, tensor)| (name.as_str(), tensor.view())).collect();

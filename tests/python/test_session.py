@@ -101,3 +101,16 @@ def test_branches_capture_values_and_survive_a_qf(save, tmp_path, condition):
     qfuse.compile(save(nodes, feed, {"w": weights}, open_axes=1), tmp_path / "model.qf")
     (got,) = qfuse.InferenceSession(tmp_path / "model.qf").run(None, feed)
     np.testing.assert_allclose(got, np.maximum(X["x"], 0) @ weights if condition else -X["x"], atol=1e-5)
+
+
+def test_results_stay_whole_and_writable_while_later_calls_reuse_memory():
+    session = qfuse.InferenceSession(ENCODER)
+    feeds = [{name: np.tile(array, (9, 1)) for name, array in FEED.items()} for _ in range(4)]
+    for shift, feed in enumerate(feeds):
+        feed["input_ids"] = (feed["input_ids"] + shift) % 256
+    wanted = [session.run(None, feed)[0].copy() for feed in feeds]
+    kept = [session.run(None, feed)[0] for feed in feeds]
+    del session
+    for got, expected in zip(kept, wanted, strict=True):
+        got += 1
+        np.testing.assert_array_equal(got, expected + 1)

@@ -61,6 +61,13 @@ impl Stage {
             for (rule, pattern) in
                 rules.iter().flat_map(|rule| rule.spellings.iter().map(move |pattern| (rule, pattern)))
             {
+                let is_present = |node: &ENodeOrVar<Term>| match node {
+                    ENodeOrVar::ENode(term) => self.egraph.classes_for_op(&term.head).is_some_and(|classes| classes.len() > 0),
+                    ENodeOrVar::Var(_) => true,
+                };
+                if !pattern.parts.iter().flatten().all(is_present) {
+                    continue;
+                }
                 for found in pattern.searcher.search(&self.egraph) {
                     let is_new =
                         |subst: &Subst| tried.insert((std::ptr::from_ref(pattern), found.eclass, subst.clone()));

@@ -29,17 +29,15 @@ pub struct TensorView<'a> {
 
 #[derive(Clone)]
 enum Storage {
-    Owned(Arc<dyn Bytes>),
+    Owned(Arc<dyn AsRef<[u8]> + Send + Sync>),
     Mapped(Arc<Mmap>, Range<usize>),
 }
 
-trait Bytes: Send + Sync {
-    fn bytes(&self) -> &[u8];
-}
+struct Elements<T>(Vec<T>);
 
-impl<T: Pod + Send + Sync> Bytes for Vec<T> {
-    fn bytes(&self) -> &[u8] {
-        cast_slice(self)
+impl<T: Pod> AsRef<[u8]> for Elements<T> {
+    fn as_ref(&self) -> &[u8] {
+        cast_slice(&self.0)
     }
 }
 
@@ -48,7 +46,7 @@ impl Tensor {
     /// If `values` does not fill `shape`.
     pub fn new<T: Element>(shape: &[usize], values: Vec<T>) -> Self {
         assert_eq!(shape.iter().product::<usize>(), values.len(), "the values must fill the shape");
-        Self { dtype: T::DTYPE, shape: shape.to_vec(), storage: Storage::Owned(Arc::new(values)) }
+        Self { dtype: T::DTYPE, shape: shape.to_vec(), storage: Storage::Owned(Arc::new(Elements(values))) }
     }
 
     pub fn scalar<T: Element>(value: T) -> Self {
@@ -61,7 +59,12 @@ impl Tensor {
 
     /// Takes little-endian bytes.
     pub fn from_bytes(dtype: DType, shape: &[usize], bytes: Vec<u8>) -> Result<Self> {
-        Self::checked(dtype, shape, Storage::Owned(Arc::new(bytes)))
+        Self::from_owner(dtype, shape, bytes)
+    }
+
+    /// The same for anything that owns bytes.
+    pub fn from_owner(dtype: DType, shape: &[usize], owner: impl AsRef<[u8]> + Send + Sync + 'static) -> Result<Self> {
+        Self::checked(dtype, shape, Storage::Owned(Arc::new(owner)))
     }
 
     /// Maps a whole file for [`Self::mapped`]. Like any program that maps files, we count on it not changing meanwhile.
@@ -98,7 +101,7 @@ impl Tensor {
     #[inline]
     pub fn bytes(&self) -> &[u8] {
         match &self.storage {
-            Storage::Owned(values) => values.bytes(),
+            Storage::Owned(values) => (**values).as_ref(),
             Storage::Mapped(map, range) => &map[range.clone()],
         }
     }

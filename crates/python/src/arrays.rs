@@ -1,10 +1,11 @@
 //! NumPy arrays in, without a copy where their layout allows, and out.
 
-use numpy::{PyArray1, PyArrayDescrMethods, PyArrayMethods, PyUntypedArray, PyUntypedArrayMethods};
+use numpy::ndarray::ArrayViewMutD;
+use numpy::{PyArray1, PyArrayDescrMethods, PyArrayDyn, PyArrayMethods, PyUntypedArray, PyUntypedArrayMethods};
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use pyo3::types::PyMapping;
-use qfuse::{DType, Port, TensorView, with_numpy_element};
+use qfuse::{DType, Element, Lease, Output, Port, TensorView, with_numpy_element};
 
 /// A row-major, aligned array in the machine's byte order.
 struct Input<'py> {
@@ -51,20 +52,39 @@ impl<'py> Input<'py> {
     }
 }
 
-/// A result that has been copied out of the workspace, and becomes an array once the interpreter is attached again.
-type Output = Box<dyn FnOnce(Python) -> PyResult<Py<PyAny>> + Send>;
+/// A result that has left the workspace, and becomes an array once the interpreter is attached again.
+type Pending = Box<dyn FnOnce(Python) -> PyResult<Py<PyAny>> + Send>;
 
-fn shaped<T: numpy::Element + 'static>(view: TensorView, values: Vec<T>) -> Output {
+/// Keeps an array's memory alive.
+#[pyclass(frozen)]
+struct Memory {
+    _lease: Lease,
+}
+
+fn copied<T: numpy::Element + 'static>(view: TensorView, values: Vec<T>) -> Pending {
     let shape = view.shape.to_vec();
     Box::new(move |py| Ok(PyArray1::from_vec(py, values).reshape(shape)?.into_any().unbind()))
 }
 
+fn numbers<T: numpy::Element + Element>(output: Output) -> Pending {
+    match output {
+        Output::Leased(mut lease) if lease.dtype == T::DTYPE => Box::new(move |py| {
+            let (shape, start) = (lease.shape.clone(), lease.bytes_mut().as_mut_ptr().cast::<T>());
+            let owner = Bound::new(py, Memory { _lease: lease })?.into_any();
+            // SAFETY: the elements are aligned, fill the shape, and stay where they are for as long as `owner` lives.
+            let array = unsafe { PyArrayDyn::borrow_from_array(&ArrayViewMutD::from_shape_ptr(shape, start), owner) };
+            Ok(array.into_any().unbind())
+        }),
+        output => copied(output.view(), output.view().converted::<T>()),
+    }
+}
+
 /// Types that NumPy lacks come as wider ones that hold them exactly.
-fn output(view: TensorView) -> Output {
+fn output(output: Output) -> Pending {
     with_numpy_element!(
-        view.dtype.for_numpy(),
-        |T| shaped(view, view.converted::<T>()),
-        shaped(view, view.bytes.iter().map(|&flag| flag != 0).collect())
+        output.view().dtype.for_numpy(),
+        |T| numbers::<T>(output),
+        copied(output.view(), output.view().bytes.iter().map(|&flag| flag != 0).collect())
     )
 }
 
@@ -73,7 +93,7 @@ pub(crate) fn call(
     py: Python,
     ports: &[Port],
     feed: &Bound<PyMapping>,
-    run: impl FnOnce(&[(&str, TensorView)], &mut dyn FnMut(TensorView)) -> anyhow::Result<()> + Send,
+    run: impl FnOnce(&[(&str, TensorView)], &mut dyn FnMut(Output)) -> anyhow::Result<()> + Send,
 ) -> PyResult<Vec<Py<PyAny>>> {
     let mut arrays = vec![];
     for item in feed.items()? {
@@ -85,6 +105,6 @@ pub(crate) fn call(
     }
     let inputs: Vec<_> = arrays.iter().map(|(name, array)| (name.as_str(), array.view())).collect();
     let mut outputs = vec![];
-    py.detach(|| run(&inputs, &mut |view| outputs.push(output(view)))).map_err(crate::refusal)?;
+    py.detach(|| run(&inputs, &mut |result| outputs.push(output(result)))).map_err(crate::refusal)?;
     outputs.into_iter().map(|output| output(py)).collect()
 }

@@ -27,4 +27,4 @@ pub use qfuse_fuse::rule_names;
 pub use qfuse_import::operators;
 pub use qfuse_ir::{DType, Dim, Element, Feed, Flag, Model, Port, Tensor, TensorView, Type, bf16, f16, npz, qf};
 pub use qfuse_ir::{refuse_overwriting, with_element, with_numpy_element};
-pub use qfuse_runtime::{Cpu, Decoder, Isa, Session};
+pub use qfuse_runtime::{Cpu, Decoder, Isa, Lease, Output, Session};

@@ -3,7 +3,7 @@
 use crate::plan::Plan;
 use crate::program::Program;
 use crate::workspace::Workspace;
-use crate::{Session, inputs};
+use crate::{Output, Session, inputs};
 use anyhow::{Context, Result, ensure};
 use qfuse_ir::{Dim, Op, Port, Tensor, TensorView};
 use std::sync::Arc;
@@ -98,12 +98,12 @@ impl Decoder {
     /// Runs the model on new tokens and keeps their keys and values. A step that fails leaves the cache as it was.
     pub fn step(&mut self, inputs: &[(&str, TensorView)]) -> Result<Vec<Tensor>> {
         let mut tensors = vec![];
-        self.step_with(inputs, |output| tensors.push(output.to_tensor()))?;
+        self.step_with(inputs, |output| tensors.push(output.into_tensor()))?;
         Ok(tensors)
     }
 
-    /// Like [`Self::step`], but lends each output to `take`.
-    pub fn step_with(&mut self, inputs: &[(&str, TensorView)], take: impl FnMut(TensorView)) -> Result<()> {
+    /// Like [`Self::step`], but passes each output to `take`.
+    pub fn step_with(&mut self, inputs: &[(&str, TensorView)], take: impl FnMut(Output)) -> Result<()> {
         let (program, given) = (&self.session.program, inputs::bind(&self.inputs, inputs)?);
         let past_shape = |(index, cache): (usize, &Cache)| {
             let Port { name, ty } = &program.inputs[cache.input];

@@ -7,6 +7,7 @@ mod decoder;
 mod fallback;
 mod inputs;
 mod nested;
+mod output;
 mod plan;
 mod program;
 mod session;
@@ -14,5 +15,6 @@ mod workspace;
 
 pub use decoder::Decoder;
 pub use fallback::{Fallback, ForeignKernel};
+pub use output::{Lease, Output};
 pub use qfuse_kernels::Isa;
 pub use session::{Cpu, Session};

@@ -1,10 +1,11 @@
 //! Decides which steps a set of outputs needs and where each value lives. Nothing here depends on a call's sizes.
 
 use crate::program::{Program, Step};
+use itertools::Itertools;
 use qfuse_ir::{Dim, Op};
 use std::collections::HashMap;
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Place {
     /// Not needed, and not written.
     Nowhere,
@@ -23,6 +24,8 @@ pub(crate) struct Plan {
     pub slots: usize,
     pub caches: usize,
     pub outputs: Vec<usize>,
+    /// For each output, whether no other lies in the same place.
+    pub alone: Vec<bool>,
     /// Whether the shapes of the inputs decide all others.
     pub shapes_follow_inputs: bool,
 }
@@ -99,6 +102,8 @@ impl Plan {
             !step.op.sizes_itself() && step.operands[step.op.size_operands()].iter().flatten().copied().all(is_known)
         };
         let shapes_follow_inputs = steps.iter().all(|&index| follows(&program.steps[index]));
-        Self { steps, places, slots, caches: caches.len(), outputs, shapes_follow_inputs }
+        let sharers = outputs.iter().map(|&value| places[value]).counts();
+        let alone = outputs.iter().map(|&value| sharers[&places[value]] == 1).collect();
+        Self { alone, steps, places, slots, caches: caches.len(), outputs, shapes_follow_inputs }
     }
 }

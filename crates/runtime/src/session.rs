@@ -1,5 +1,5 @@
 use crate::cpu::Threads;
-use crate::{Fallback, Isa, inputs, plan::Plan, program::Program, workspace::Workspace};
+use crate::{Fallback, Isa, Output, inputs, plan::Plan, program::Program, workspace::Workspace};
 use anyhow::{Context, Result, ensure};
 use itertools::Itertools;
 use qfuse_ir::{Engine, Feed, Graph, Port, Prepared, Tensor, TensorView};
@@ -87,16 +87,16 @@ impl Session {
     /// Computes the named outputs, or all of them, from borrowed inputs. Work that they do not need is skipped.
     pub fn run_views(&self, inputs: &[(&str, TensorView)], outputs: Option<&[&str]>) -> Result<Vec<Tensor>> {
         let mut tensors = vec![];
-        self.run_with(inputs, outputs, |output| tensors.push(output.to_tensor()))?;
+        self.run_with(inputs, outputs, |output| tensors.push(output.into_tensor()))?;
         Ok(tensors)
     }
 
-    /// Like [`Self::run_views`], but lends each output to `take` and so, once warm, allocates nothing.
+    /// Like [`Self::run_views`], but passes each output to `take`, and so copies none of them.
     pub fn run_with(
         &self,
         inputs: &[(&str, TensorView)],
         outputs: Option<&[&str]>,
-        take: impl FnMut(TensorView),
+        take: impl FnMut(Output),
     ) -> Result<()> {
         self.call(inputs, outputs, None, take)
     }
@@ -113,7 +113,7 @@ impl Session {
         inputs: &[(&str, TensorView)],
         outputs: Option<&[&str]>,
         times: Option<&mut [Duration]>,
-        take: impl FnMut(TensorView),
+        take: impl FnMut(Output),
     ) -> Result<()> {
         let inputs = inputs::bind(self.inputs(), inputs)?;
         let plan = self.plan(outputs)?;

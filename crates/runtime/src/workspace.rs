@@ -1,7 +1,8 @@
 //! The memory and the sizes of one call, and the loop that runs a plan's steps in it.
 
 use crate::cache::Cache;
-use crate::cpu::{self, Call, Output, Team, Threads};
+use crate::cpu::{self, Call, Team, Threads};
+use crate::output::{Lease, Output, Returned};
 use crate::plan::{Place, Plan};
 use crate::program::{Program, Step};
 use crate::{inputs, nested};
@@ -11,7 +12,7 @@ use qfuse_ir::{DType, Dim, Element, Op, Shape, TensorView, show_shape, with_elem
 use qfuse_kernels::Buffer;
 use smallvec::SmallVec;
 use std::time::{Duration, Instant};
-use std::{collections::HashMap, sync::Arc};
+use std::{collections::HashMap, sync::Arc, sync::Mutex};
 
 /// Enough for every fused operator's operands to stay on the stack.
 const INLINE: usize = 16;
@@ -19,11 +20,14 @@ const INLINE: usize = 16;
 pub(crate) struct Workspace {
     arena: Arena,
     team: Team,
+    returned: Arc<Returned>,
+    /// The slots that the last call's outputs took away, with their sizes.
+    leased: Vec<(usize, usize)>,
 }
 
 impl Workspace {
     pub fn new(program: &Program, threads: &Threads) -> Self {
-        Self { arena: Arena::new(program), team: Team::new(threads) }
+        Self { arena: Arena::new(program), team: Team::new(threads), returned: Arc::new(Mutex::new((vec![], 2 * program.outputs.len()))), leased: vec![] }
     }
 
     /// A value's shape in the last call.
@@ -37,11 +41,33 @@ impl Workspace {
         plan: &Arc<Plan>,
         inputs: &[TensorView],
         times: Option<&mut [Duration]>,
-        mut take: impl FnMut(TensorView),
+        mut take: impl FnMut(Output),
     ) -> Result<()> {
+        self.refill()?;
         let run = Run { program, plan, inputs, team: &self.team };
         self.arena.run(&run, times)?;
-        plan.outputs.iter().for_each(|&value| take(self.arena.values.view(&run, value)));
+        let values = &mut self.arena.values;
+        for (&value, &is_alone) in plan.outputs.iter().zip(&plan.alone) {
+            let (dtype, Size { shape, bytes, .. }) = (program.types[value].dtype, &values.sizes[value]);
+            let slot = if let (Place::Slot(slot), true) = (plan.places[value], is_alone) { Some(slot) } else { None };
+            let lease = slot.and_then(|slot| Lease::new(dtype, shape, &mut values.slots[slot], Arc::downgrade(&self.returned)));
+            self.leased.extend(slot.filter(|_| lease.is_some()).map(|slot| (slot, *bytes)));
+            take(lease.map_or_else(|| Output::Borrowed(values.view(&run, value)), Output::Leased));
+        }
+        Ok(())
+    }
+
+    fn refill(&mut self) -> Result<()> {
+        while let Some(&(slot, bytes)) = self.leased.last() {
+            let buffer = &mut self.arena.values.slots[slot];
+            if let Ok((returned, _)) = self.returned.lock().as_deref_mut()
+                && let Some(fitting) = returned.iter().rposition(|old| (bytes..=2 * bytes).contains(&old.bytes().len()))
+            {
+                *buffer = returned.remove(fitting);
+            }
+            buffer.reserve(bytes).context("no memory for an output")?;
+            self.leased.pop();
+        }
         Ok(())
     }
 }
@@ -216,7 +242,7 @@ impl Arena {
                 } else {
                     bytes
                 };
-                Output { dtype, shape: &size.shape, bytes }
+                cpu::Output { dtype, shape: &size.shape, bytes }
             });
             let symbols = |name: &str| Some(inputs::symbol(&run.program.inputs, run.inputs, name)?.1 as i64);
             // The past that a step appends to lies where its result does.
