@@ -5,12 +5,16 @@ from onnx import helper, numpy_helper
 
 
 def make_model(nodes, feed, constants=None, opset=21, outputs=None, open_axes=0):
-    """A model whose inputs are typed as `feed`, with their first `open_axes` axes left open."""
+    """A model whose inputs are typed as `feed`, with their first `open_axes` axes left open.
+
+    `open_axes` is one number for all inputs, or a dictionary by name.
+    """
+    counts = open_axes if isinstance(open_axes, dict) else dict.fromkeys(feed, open_axes)
     inputs = [
         helper.make_tensor_value_info(
             name,
             helper.np_dtype_to_tensor_dtype(array.dtype),
-            [None if axis < open_axes else size for axis, size in enumerate(array.shape)],
+            [None if axis < counts.get(name, 0) else size for axis, size in enumerate(array.shape)],
         )
         for name, array in feed.items()
     ]

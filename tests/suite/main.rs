@@ -2,6 +2,7 @@ mod attention_modes;
 mod decoder;
 mod files;
 mod near_misses;
+mod operators;
 mod quantize;
 mod rules;
 mod session;

@@ -125,8 +125,9 @@ fn print(text: impl Display) -> Result<()> {
     }
 }
 
-fn runner() -> Result<PathBuf> {
-    let path = std::env::current_exe()?.with_file_name(format!("qfuse-runner{}", std::env::consts::EXE_SUFFIX));
+fn runner(model: &qfuse::Model) -> Result<PathBuf> {
+    let name = if qfuse::Tract::is_needed_by(&model.graph) { "qfuse-runner-tract" } else { "qfuse-runner" };
+    let path = std::env::current_exe()?.with_file_name(format!("{name}{}", std::env::consts::EXE_SUFFIX));
     ensure!(path.is_file(), "{} is missing; `cargo build --release` and `cargo install` put it there", path.display());
     Ok(path)
 }
@@ -135,8 +136,8 @@ fn execute(command: Command) -> Result<()> {
     match command {
         Command::Compile { source, output, executable } => {
             refuse_overwriting(&output, &[&source.model])?;
-            let runner = executable.then(runner).transpose()?;
             let model = qfuse::load(&source.model, &source.options()?)?;
+            let runner = executable.then(|| runner(&model)).transpose()?;
             runner.map_or_else(|| qf::save(&model, &output), |runner| qf::save_executable(&model, &runner, &output))?;
             print(format_args!("{}: {}", output.display(), Report::new(&model).summary()))
         }

@@ -1,3 +1,3 @@
 fn main() -> std::process::ExitCode {
-    qfuse_runner::main()
+    qfuse_runner::main(None)
 }

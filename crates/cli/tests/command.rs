@@ -50,6 +50,19 @@ fn the_command_and_an_executable_give_the_librarys_answer() {
 }
 
 #[test]
+fn an_executable_brings_tract_for_a_model_that_needs_it() {
+    let folder = folder(6);
+    fs::copy(concat!(env!("CARGO_MANIFEST_DIR"), "/../../models/arctangent.onnx"), folder.path().join("model.onnx"))
+        .unwrap();
+    npz::write(&folder.path().join("in.npz"), &[("x".into(), Tensor::vector(vec![0f32, 1.0]))]).unwrap();
+    assert_eq!(json(&folder, "report model.onnx")["kernels"][0]["op"], "tract:Atan");
+    assert_eq!(qfuse(&folder, "compile model.onnx -o program --executable").0, 0);
+    assert_eq!(call(folder.path().join("program"), &folder, "run --input in.npz --output out.npz").0, 0);
+    let angles = npz::read(&folder.path().join("out.npz")).unwrap()[0].1.to_f64();
+    assert_eq!(angles, [0.0, f64::from(std::f32::consts::FRAC_PI_4)]);
+}
+
+#[test]
 fn the_report_follows_the_switches() {
     let folder = folder(6);
     let count = |arguments: &str, op: &str| {

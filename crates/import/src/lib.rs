@@ -1,11 +1,17 @@
 //! Reads ONNX files into qfuse's graph. tract-onnx parses the file; the translation is ours, because tract's own
 //! rewrites lose the forms that the fusion rules match.
 
+mod catalog;
+mod control;
+mod functions;
 mod node;
 mod ops;
 mod scope;
 mod tensor;
+mod term;
 pub mod tract;
+
+pub use catalog::{catalog, operators};
 
 use anyhow::{Context, Result, ensure};
 use itertools::Itertools;
@@ -23,11 +29,6 @@ pub struct Imported {
     pub source_hash: String,
 }
 
-/// The names of the ONNX operators that can be imported.
-pub fn operators() -> impl Iterator<Item = &'static str> {
-    ops::all().map(|(_, name, _)| name).chain(["If"]).sorted().dedup()
-}
-
 pub fn load(path: &Path, engine: &dyn Engine) -> Result<Imported> {
     let import = if tract::is_nnef(path) { tract::import_nnef } else { import };
     import(path, engine).with_context(|| format!("cannot import {}", path.display()))
@@ -38,13 +39,17 @@ fn import(path: &Path, engine: &dyn Engine) -> Result<Imported> {
     let damaged = "it is truncated, or not an ONNX file";
     let model = tract_onnx::onnx().proto_model_for_path(path).map_err(|_| anyhow::anyhow!(damaged))?;
     let (mut graph, opsets) = (model.graph.context(damaged)?, model.opset_import);
-    let opset =
-        opsets.iter().find(|set| is_standard(&set.domain)).context("it is truncated, or names no opset")?.version;
-    ensure!(OPSETS.contains(&opset), "it has opset {opset}; qfuse reads {} to {}", OPSETS.start(), OPSETS.end());
+    if !model.functions.is_empty() {
+        functions::inline(&mut graph, tensors.model_file())?;
+    }
 
     let mut unsupported = BTreeMap::new();
     survey(&mut graph, &mut 0, &mut unsupported);
     refuse_unsupported(&unsupported)?;
+    // A graph that only calls functions may leave the opset to them.
+    let mut opsets = opsets.iter().chain(model.functions.iter().flat_map(|function| &function.opset_import));
+    let opset = opsets.find(|set| is_standard(&set.domain)).context("it is truncated, or names no opset")?.version;
+    ensure!(OPSETS.contains(&opset), "it has opset {opset}; qfuse reads {} to {}", OPSETS.start(), OPSETS.end());
     let graph = scope::Importer { engine, opset, tensors: &mut tensors, nodes_seen: 0 }.model(graph)?;
     Ok(Imported { graph, source_hash: tensors.source_hash() })
 }
@@ -74,7 +79,7 @@ fn survey(graph: &mut GraphProto, count: &mut usize, unsupported: &mut BTreeMap<
             node.name = format!("{}_{count}", node.op_type);
         }
         *count += 1;
-        if node.op_type != "If" && ops::find(&node.domain, &node.op_type).is_none() {
+        if !control::has(&node.domain, &node.op_type) && !ops::has(&node.domain, &node.op_type) {
             let domain = if is_standard(&node.domain) { String::new() } else { format!("{}.", node.domain) };
             unsupported.entry(domain + &node.op_type).or_default().push(node.name.clone());
         }

@@ -2,7 +2,7 @@
 
 use crate::tensor::Reader;
 use anyhow::{Context, Result, bail, ensure};
-use qfuse_ir::{Builder, DType, Dim, Tensor, Value};
+use qfuse_ir::{Builder, DType, Dim, Engine, Tensor, Value};
 use std::ops::{Deref, DerefMut};
 use tract_onnx::pb::attribute_proto::AttributeType;
 use tract_onnx::pb::{AttributeProto, GraphProto};
@@ -14,6 +14,8 @@ pub(crate) struct Node<'a, 'b> {
     pub attributes: Vec<AttributeProto>,
     pub opset: i64,
     pub tensors: &'a mut Reader,
+    /// For the builders of nested graphs.
+    pub engine: &'a dyn Engine,
 }
 
 impl<'b> Deref for Node<'_, 'b> {
@@ -114,6 +116,11 @@ impl Node<'_, '_> {
     pub fn element(&mut self, vector: Value, index: usize) -> Result<Value> {
         let index = self.sizes([index])?;
         self.apply(qfuse_ir::Op::Gather(0), &[vector, index])
+    }
+
+    /// What `x` is a cast of, if it is one.
+    pub fn before_cast(&self, x: Value) -> Option<Value> {
+        matches!(self[x.node].op, qfuse_ir::Op::Cast(_)).then(|| self.operands(x.node)[0]).flatten()
     }
 
     /// The length of a vector, which must not depend on the call.

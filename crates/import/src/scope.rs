@@ -1,17 +1,17 @@
 //! Walks ONNX graphs, nested ones too, and keeps track of what each name means.
 
+use crate::control::{self, Control};
 use crate::node::Node;
 use crate::{nested, ops, tensor};
 use anyhow::{Context, Result, bail, ensure};
 use itertools::Itertools;
-use qfuse_ir::{Bodies, Builder, Dim, Engine, Graph, Op, Origin, Port, Type, Value};
+use qfuse_ir::{Builder, Dim, Engine, Graph, Op, Origin, Port, Type, Value};
 use std::collections::{BTreeSet, HashMap, HashSet};
-use std::sync::Arc;
 use tract_onnx::pb::tensor_shape_proto::dimension::Value as Size;
 use tract_onnx::pb::{GraphProto, NodeProto, ValueInfoProto, type_proto};
 
-type Names = HashMap<String, Value>;
-type Outputs = Vec<(String, Value)>;
+pub(crate) type Names = HashMap<String, Value>;
+pub(crate) type Outputs = Vec<(String, Value)>;
 
 pub(crate) struct Importer<'a> {
     pub engine: &'a dyn Engine,
@@ -52,6 +52,7 @@ fn captures(graph: &GraphProto) -> Vec<&str> {
         .iter()
         .flat_map(|node| &node.output)
         .chain(graph.initializer.iter().map(|tensor| &tensor.name))
+        .chain(graph.input.iter().map(|input| &input.name))
         .collect();
     let read = graph.node.iter().flat_map(reads).chain(graph.output.iter().map(|output| output.name.as_str()));
     read.filter(|name| !own.contains(&name.to_string())).collect()
@@ -72,7 +73,7 @@ impl Importer<'_> {
         Ok(builder.finish(outputs.into_iter().unique().collect()))
     }
 
-    fn body(&mut self, builder: &mut Builder, graph: GraphProto, mut names: Names) -> Result<Outputs> {
+    pub fn body(&mut self, builder: &mut Builder, graph: GraphProto, mut names: Names) -> Result<Outputs> {
         ensure!(graph.sparse_initializer.is_empty(), "sparse initializers are not supported");
         for proto in graph.initializer {
             names.insert(proto.name.clone(), builder.tensor(self.tensors.read(proto)?)?);
@@ -88,11 +89,10 @@ impl Importer<'_> {
             }
             let (outputs, label) = (node.output.clone(), format!("node '{}' ({})", node.name, node.op_type));
             let values = self.node(builder, node, &names).with_context(|| label.clone())?;
-            for (index, name) in outputs.into_iter().enumerate().filter(|(_, name)| !name.is_empty()) {
-                let value =
-                    values.get(index).with_context(|| format!("{label}: its output '{name}' is not supported"))?;
+            ensure!(outputs.iter().skip(values.len()).all(String::is_empty), "{label} has too many outputs");
+            for (name, value) in outputs.into_iter().zip(values).filter(|(name, _)| !name.is_empty()) {
                 ready.extend(waiting.remove(&name).into_iter().flatten().rev());
-                names.insert(name, *value);
+                names.insert(name, value);
             }
         }
         let promised: HashSet<&String> = waiting.values().flatten().flat_map(|node| &node.output).collect();
@@ -115,7 +115,6 @@ impl Importer<'_> {
             .dedup()
             .map(|name| (name.to_string(), names[name]))
             .collect_vec();
-        let translate = ops::find(&proto.domain, &proto.op_type);
         let inputs = proto.input.iter().map(|name| names.get(name).copied().filter(|_| !name.is_empty())).collect();
         let mut node = Node {
             builder,
@@ -124,54 +123,13 @@ impl Importer<'_> {
             attributes: proto.attribute,
             opset: self.opset,
             tensors: self.tensors,
+            engine: self.engine,
         };
-        let Some(translate) = translate else {
-            let (condition, bodies) = (node.input(0)?, [node.graph("then_branch")?, node.graph("else_branch")?]);
-            return self.branch(builder, condition, bodies, captured);
-        };
-        let values = translate(&mut node)?;
-        node.refuse_unread_attributes()?;
-        Ok(values)
-    }
-
-    fn branch(
-        &mut self,
-        builder: &mut Builder,
-        condition: Value,
-        bodies: [GraphProto; 2],
-        captured: Outputs,
-    ) -> Result<Vec<Value>> {
-        let [then, otherwise] = bodies;
-        if let Some([Dim::Fixed(holds)]) = builder[condition].elements.as_deref() {
-            let taken = if *holds != 0 { then } else { otherwise };
-            return Ok(self
-                .body(builder, taken, captured.into_iter().collect())?
-                .into_iter()
-                .map(|(_, value)| value)
-                .collect());
+        if control::has(&proto.domain, &proto.op_type) {
+            let control = Control::read(&mut node, &proto.op_type)?;
+            node.refuse_unread_attributes()?;
+            return self.control(builder, control, captured);
         }
-        let graphs = [self.closure(builder, then, &captured)?, self.closure(builder, otherwise, &captured)?];
-        let passed = captured.iter().map(|(_, value)| *value).filter(|&value| builder.constant(value).is_none());
-        let operands = std::iter::once(condition).chain(passed).map(Some).collect_vec();
-        Ok(builder.add(Op::If(Bodies(Arc::new(graphs))), &operands)?.to_vec())
-    }
-
-    /// Imports a nested graph. Captured constants are copied in, and the other captures become its inputs.
-    fn closure(&mut self, outer: &Builder, graph: GraphProto, captured: &Outputs) -> Result<Graph> {
-        let (mut builder, mut names) = (Builder::new(self.engine), Names::new());
-        for (name, value) in captured {
-            // An open size becomes a symbol of the nested graph, which its own inputs bind.
-            let own = |(axis, size): (usize, &Dim)| match size {
-                Dim::Fixed(_) => size.clone(),
-                Dim::Symbolic(_) => Dim::symbol(&size.to_string()),
-                Dim::Unknown => Dim::symbol(&format!("{name}_axis{axis}")),
-            };
-            let shape = outer[*value].shape.as_ref().map(|shape| shape.iter().enumerate().map(own).collect());
-            let port = Port { name: name.clone(), ty: Type { dtype: outer[*value].dtype, shape, elements: None } };
-            let op = outer.constant(*value).map_or(Op::Input(port), |tensor| Op::Constant(tensor.clone()));
-            names.insert(name.clone(), builder.apply(op, &[])?);
-        }
-        let outputs = self.body(&mut builder, graph, names)?;
-        Ok(builder.finish(outputs))
+        ops::translate(&mut node, &proto.domain, &proto.op_type)
     }
 }

@@ -62,6 +62,10 @@ impl Reader {
         Ok(Self { folder: model.parent().unwrap_or(model).into(), model: map(model)?, external: BTreeMap::new() })
     }
 
+    pub fn model_file(&self) -> &[u8] {
+        &self.model
+    }
+
     pub fn source_hash(&self) -> String {
         let mut hasher = blake3::Hasher::new();
         for file in std::iter::once(&self.model).chain(self.external.values()) {

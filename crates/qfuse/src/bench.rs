@@ -110,6 +110,7 @@ fn profile(session: &Session, feeds: &[Feed]) -> Result<Vec<Vec<Duration>>> {
 }
 
 pub fn bench(path: impl AsRef<Path>, inputs: &Inputs, options: &Options) -> Result<Bench> {
+    let options = &options.with_fallback();
     let graphs = variants(path.as_ref(), options)?;
     let feeds = feeds(inputs, &graphs[0].1)?;
     let sessions: Vec<Session> = graphs.iter().map(|(_, graph)| Session::new(graph, options.cpu)).try_collect()?;

@@ -17,7 +17,7 @@ pub fn compile(source: impl AsRef<Path>, target: impl AsRef<Path>, options: &Opt
 
 /// Makes an ONNX or `.qf` file ready to run.
 pub fn open(path: impl AsRef<Path>, options: &Options) -> Result<Session> {
-    Session::new(&load(path, options)?.graph, options.cpu)
+    Session::new(&load(path, options)?.graph, options.with_fallback().cpu)
 }
 
 /// Makes a tract model ready to run. It must not have been through tract's `into_optimized`.
@@ -32,7 +32,7 @@ pub(crate) fn is_compiled(path: &Path) -> bool {
 
 /// Compiles an ONNX file in memory, or reads a `.qf`.
 pub fn load(path: impl AsRef<Path>, options: &Options) -> Result<Model> {
-    let path = path.as_ref();
+    let (path, options) = (path.as_ref(), &options.with_fallback());
     if !is_compiled(path) {
         let imported = qfuse_import::load(path, &options.cpu)?;
         let (graph, misses) =

@@ -4,7 +4,7 @@
 use anyhow::{Context, Result};
 use clap::{Args, Parser};
 use qfuse_ir::{npz, qf, refuse_overwriting};
-use qfuse_runtime::{Cpu, Isa, Session};
+use qfuse_runtime::{Cpu, Fallback, Isa, Session};
 use std::path::{Path, PathBuf};
 use std::{num::NonZero, process::ExitCode};
 
@@ -69,11 +69,11 @@ enum Command {
     },
 }
 
-pub fn main() -> ExitCode {
+pub fn main(fallback: Option<&'static dyn Fallback>) -> ExitCode {
     let Command::Run { files, cpu } = Command::parse();
     exit(
         std::env::current_exe()
             .context("cannot find this program's own file")
-            .and_then(|own| files.run(&own, || Session::new(&qf::load(&own)?.graph, cpu.cpu()?))),
+            .and_then(|own| files.run(&own, || Session::new(&qf::load(&own)?.graph, Cpu { fallback, ..cpu.cpu()? }))),
     )
 }

@@ -1,10 +1,16 @@
 use super::{Results, same};
 use crate::node::Node;
+use crate::term::{Term, term};
 use anyhow::{bail, ensure};
 use qfuse_ir::{Binary, DType, Dim, Op, Unary, Value};
 
 pub(super) fn unary(n: &mut Node, op: Unary) -> Results {
     same(n, Op::Unary(op))
+}
+
+/// A formula of the only input.
+pub(super) fn formula(n: &mut Node, formula: impl FnOnce(Term) -> Term) -> Results {
+    n.in_f32(|n| Ok(vec![formula(term(n.input(0)?)).build(n)?]))
 }
 
 /// Folds any number of inputs from the left.
@@ -16,6 +22,23 @@ pub(super) fn binary(n: &mut Node, op: Binary) -> Results {
 pub(super) fn reversed(n: &mut Node, op: Binary) -> Results {
     n.inputs.reverse();
     same(n, Op::Binary(op))
+}
+
+/// A half-precision result that its own node computed in f32 is read before its rounding, which near 1 would lose
+/// every digit of the logarithm. A `Cast` in the model does round.
+pub(super) fn log(n: &mut Node) -> Results {
+    let x = n.input(0)?;
+    let is_unrounded = |wide: &Value| {
+        n[x].dtype.is_half() && n[*wide].dtype == DType::F32 && n[wide.node].origin.nodes == n[x.node].origin.nodes
+    };
+    Ok(vec![term(n.before_cast(x).filter(is_unrounded).unwrap_or(x)).log().cast(n[x].dtype).build(n)?])
+}
+
+/// A guard that is known never to fire is dropped, since it would hide its operand from the rules.
+pub(super) fn select(n: &mut Node) -> Results {
+    let (y, otherwise) = (same(n, Op::Where)?[0], n.input(2)?);
+    let never_holds = n.constant(n.input(0)?).is_some_and(|flags| flags.bytes().iter().all(|&flag| flag == 0));
+    Ok(vec![if never_holds && n[y].same_shape(&n[otherwise]) { otherwise } else { y }])
 }
 
 pub(super) fn pow(n: &mut Node) -> Results {

@@ -1,4 +1,6 @@
 use super::Results;
+use super::indexing::pick;
+use super::positions::along;
 use super::shape::without_axes;
 use crate::node::Node;
 use anyhow::{Result, ensure};
@@ -51,4 +53,17 @@ pub(super) fn gemm(n: &mut Node) -> Results {
     let y = scaled(n, y, alpha)?;
     let addend = n.optional(2).filter(|_| beta != 0.0).map(|c| scaled(n, c, beta)).transpose()?;
     Ok(vec![n.maybe(Binary::Add, y, addend)?])
+}
+
+/// Multiplies by every group's matrix, and keeps the chosen products.
+pub(super) fn grouped_matmul(n: &mut Node) -> Results {
+    let (x, mut weights, choices) = (n.input(0)?, n.input(1)?, n.input(2)?);
+    ensure!([n.rank(x)?, n.rank(weights)?, n.rank(choices)?] == [2, 3, 2], "its inputs must have ranks 2, 3 and 2");
+    if n.flag("transB", false)? {
+        weights = n.swap_axes(weights, 2, 1)?;
+    }
+    let (products, bias) = (n.apply(Op::Matmul, &[x, weights])?, n.optional(3));
+    let bias = bias.map(|bias| n.regroup(bias, [0..1, 0..0, 1..2])).transpose()?;
+    let (sums, tokens) = (n.maybe(Binary::Add, products, bias)?, along(n, x, 0)?);
+    Ok(vec![pick(n, sums, &[choices, tokens])?])
 }

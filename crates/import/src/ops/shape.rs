@@ -1,7 +1,8 @@
+use super::axes::{Axes, fed, slice_fed, unsqueeze_fed};
 use super::{Results, same};
 use crate::node::{Node, resolve};
 use anyhow::{Context, Result, bail, ensure};
-use itertools::Itertools;
+use itertools::{Itertools, izip};
 use qfuse_ir::{Binary, DType, Dim, Op, Tensor, Value};
 
 pub(super) fn constant(n: &mut Node) -> Results {
@@ -68,6 +69,9 @@ fn distinct_axes(axes: &[i64], rank: usize) -> Result<Vec<usize>> {
 }
 
 pub(super) fn unsqueeze(n: &mut Node) -> Results {
+    if let Some(axes) = fed(n, 1) {
+        return Ok(vec![unsqueeze_fed(n, n.input(0)?, axes)?]);
+    }
     let (x, axes) = (n.input(0)?, n.list("axes", 1)?.context("it names no axes")?);
     let rank = n.rank(x)? + axes.len();
     let (axes, mut next) = (distinct_axes(&axes, rank)?, 0);
@@ -86,16 +90,14 @@ pub(super) fn without_axes(n: &mut Node, x: Value, axes: &[usize]) -> Result<Val
 
 pub(super) fn squeeze(n: &mut Node) -> Results {
     let x = n.input(0)?;
-    let axes = match n.list("axes", 1)? {
-        Some(axes) => distinct_axes(&axes, n.rank(x)?)?,
-        None => n[x]
-            .fixed_shape()
-            .context("without axes it needs a fixed shape")?
-            .iter()
-            .positions(|&size| size == 1)
-            .collect(),
+    let axes = match Axes::read(n, 1, n.rank(x)?)? {
+        Some(axes) => axes,
+        None => {
+            let shape = n[x].fixed_shape().context("without axes it needs a fixed shape")?;
+            Axes::Fixed(shape.iter().positions(|&size| size == 1).collect())
+        }
     };
-    Ok(vec![without_axes(n, x, &axes)?])
+    Ok(vec![axes.squeeze(n, x)?])
 }
 
 pub(super) fn transpose(n: &mut Node) -> Results {
@@ -123,12 +125,16 @@ pub(super) fn slice(n: &mut Node) -> Results {
     let (starts, ends) = (bounds("starts", 1)?, bounds("ends", 2)?);
     let count = n.length(starts)?;
     ensure!(count <= n.rank(x)?, "it has more starts than axes");
-    let axes = distinct_axes(&n.list("axes", 3)?.unwrap_or_else(|| (0..count as i64).collect()), n.rank(x)?)?;
-    let steps = n.list("steps", 4)?.unwrap_or_else(|| vec![1; count]);
-    ensure!(axes.len() == count && steps.len() == count, "its starts, axes and steps differ in length");
-    for (index, (axis, step)) in axes.into_iter().zip(steps).enumerate() {
-        let operands = [x, n.element(starts, index)?, n.element(ends, index)?];
-        x = n.apply(Op::Slice { axis, step }, &operands)?;
+    let axes = Axes::read(n, 3, n.rank(x)?)?.unwrap_or_else(|| Axes::Fixed((0..count).collect()));
+    ensure!(axes.candidates().iter().all_unique(), "an axis is named twice");
+    let steps = n.optional(4).map_or_else(|| n.sizes(vec![1usize; count]), Ok)?;
+    ensure!(axes.count(n)? == count && n.length(steps)? == count, "its starts, axes and steps differ in length");
+    let bounds = izip!(axes.spread(n, starts, 0)?, axes.spread(n, ends, i64::MAX)?, axes.spread(n, steps, 1)?);
+    for (axis, (start, end, step)) in axes.candidates().into_iter().zip(bounds) {
+        x = match n[step].elements.as_deref() {
+            Some(&[Dim::Fixed(step)]) => n.apply(Op::Slice { axis, step }, &[x, start, end])?,
+            _ => slice_fed(n, x, axis, [start, end, step])?,
+        };
     }
     Ok(vec![x])
 }

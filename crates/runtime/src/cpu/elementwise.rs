@@ -4,7 +4,7 @@ use super::strided::Strided;
 use super::{Call, Output, integer_at};
 use anyhow::{Result, ensure};
 use bytemuck::cast_slice;
-use qfuse_ir::{Binary, DType, Op, Reduction, Step, TensorView, Unary};
+use qfuse_ir::{Binary, DType, Element, Op, Reduction, Step, TensorView, Unary, with_element};
 use qfuse_kernels::elementwise::{self, Domain, fold_of};
 use smallvec::SmallVec;
 use std::ops::Range;
@@ -108,7 +108,13 @@ fn reduce_in<D: Domain>(call: &Call, reduction: Reduction, axes: Range<usize>, o
     let (isa, x) = (call.isa, call.operand(0));
     let (size, depth) = (x.dtype.size(), x.shape[axes.clone()].iter().product::<usize>());
     let inner: usize = x.shape[axes.end..].iter().product();
-    let (op, neutral) = fold_of::<D>(reduction);
+    let (op, mut neutral) = fold_of::<D>(reduction);
+    // The extremes of i64 would wrap when they are stored as the result of an empty axis.
+    if matches!(op, Binary::Max | Binary::Min) && !x.dtype.is_float() {
+        let lowest = if x.dtype == DType::Bool { 0.0 } else { f64::NEG_INFINITY };
+        let end = if op == Binary::Max { lowest } else { f64::INFINITY };
+        neutral = D::from_i64(with_element!(x.dtype, |T| T::from_f64(end).to_i64()));
+    }
     call.team.stretches(out.data(), size, x.bytes.len() / 16, |range, out, local| {
         let (totals, block) = local.block.take::<D>(2 * BLOCK).split_at_mut(BLOCK);
         let mut position = range.start;

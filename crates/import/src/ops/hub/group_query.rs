@@ -1,10 +1,11 @@
 //! ONNX Runtime's `GroupQueryAttention`. Each sequence has a length of its own, and the past may have room to spare.
 
 use super::heads::{self, Scoring, by_head, required_count, unpack, width};
-use super::masks::{Band, counting, per_sequence, positions};
+use super::masks::{Band, per_sequence};
 use super::rotary::{Angles, rotate};
 use crate::node::Node;
 use crate::ops::Results;
+use crate::ops::positions::{count_to, positions};
 use anyhow::{Result, ensure};
 use qfuse_ir::{Binary, DType, Op, Value};
 
@@ -81,14 +82,14 @@ impl Layout {
         let rows = n.apply(Op::Concat(2), &[past, new, zeros])?;
 
         let length = n.binary(Binary::Max, self.total, room)?;
-        let (slots, cached) = (counting(n, length)?, n.regroup(self.cached, [0..1, 0..0, 0..0])?);
+        let (slots, cached) = (count_to(n, length)?, n.regroup(self.cached, [0..1, 0..0, 0..0])?);
         let beyond = n.binary(Binary::Sub, slots, cached)?;
         let beyond = n.binary(Binary::Min, beyond, added)?;
         let operands = [n.binary(Binary::Less, slots, cached)?, slots, n.binary(Binary::Add, beyond, room)?];
         let sources = n.apply(Op::Where, &operands)?;
 
         let (heads, stride) = (n.size_of(rows, 0..2)?, n.size_of(rows, 2..3)?);
-        let starts = counting(n, heads)?;
+        let starts = count_to(n, heads)?;
         let starts = n.binary(Binary::Mul, starts, stride)?;
         let starts = n.reshape(starts, &row[..3])?;
         let operands = [n.regroup(rows, [0..3, 3..4])?, n.binary(Binary::Add, starts, sources)?];

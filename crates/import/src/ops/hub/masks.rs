@@ -1,19 +1,9 @@
 //! Masks made of positions and lengths. All broadcast against scores of shape `[B, H, queries, keys]`.
 
 use crate::node::Node;
+use crate::ops::positions::positions;
 use anyhow::Result;
 use qfuse_ir::{Binary, DType, Op, Value};
-
-/// The indices of one of `x`'s axes.
-pub(super) fn positions(n: &mut Node, x: Value, axis: usize) -> Result<Value> {
-    let count = n.size_of(x, axis..axis + 1)?;
-    counting(n, count)
-}
-
-pub(super) fn counting(n: &mut Node, count: Value) -> Result<Value> {
-    let operands = [n.scalar(DType::I64, 0.0)?, count, n.scalar(DType::I64, 1.0)?];
-    n.apply(Op::Range, &operands)
-}
 
 /// One integer for each of `like`'s sequences, as int64 of shape `[B, 1, 1, 1]`.
 pub(super) fn per_sequence(n: &mut Node, integers: Value, like: Value) -> Result<Value> {

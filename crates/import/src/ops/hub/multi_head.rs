@@ -1,10 +1,11 @@
 //! ONNX Runtime's `Attention`, `QAttention` and `MultiHeadAttention`, which mask alike.
 
 use super::heads::{self, Scoring, after_past, by_head, required_count, slice, unpack, width};
-use super::masks::{Band, additive, join, per_sequence, positions};
+use super::masks::{Band, additive, join, per_sequence};
 use super::quantized::scaled_product;
 use crate::node::Node;
 use crate::ops::Results;
+use crate::ops::positions::positions;
 use crate::ops::quantization::Coded;
 use crate::ops::shape::without_axes;
 use anyhow::{Context, Result, bail, ensure};

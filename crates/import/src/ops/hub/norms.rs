@@ -1,7 +1,7 @@
 //! ONNX Runtime's norms, with the sums in front of them.
 
-use super::masks::positions;
 use crate::node::Node;
+use crate::ops::positions::positions;
 use crate::ops::{Results, norm};
 use anyhow::{Result, ensure};
 use qfuse_ir::{Binary, DType, NormKind, Op, Reduction, Value};

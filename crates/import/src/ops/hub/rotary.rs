@@ -1,9 +1,9 @@
 //! Rotary position embedding, spelled as Hugging Face's exports spell it: `x·cos + turned(x)·sin`.
 
 use super::heads::{by_head, count, slice, width};
-use super::masks::positions;
 use crate::node::Node;
 use crate::ops::Results;
+use crate::ops::positions::positions;
 use crate::ops::shape::repeat;
 use anyhow::{Result, ensure};
 use qfuse_ir::{Binary, Op, Unary, Value};
@@ -80,7 +80,8 @@ pub(super) fn contrib(n: &mut Node) -> Results {
     let (x, mut at) = (n.input(0)?, n.input(1)?);
     if n.rank(at)? < 2 {
         // One number is the position of the first token.
-        let (first, steps) = (n.reshape(at, &[])?, positions(n, x, n.rank(x)?.saturating_sub(2))?);
+        let tokens = n.rank(x)?.saturating_sub(2);
+        let (first, steps) = (n.reshape(at, &[])?, positions(n, x, tokens)?);
         at = n.binary(Binary::Add, first, steps)?;
         at = n.regroup(at, [0..0, 0..1])?;
     }

@@ -1,0 +1,3 @@
+fn main() -> std::process::ExitCode {
+    qfuse_runner::main(Some(&qfuse::Tract))
+}
