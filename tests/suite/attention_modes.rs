@@ -1,5 +1,5 @@
 use qfuse::report::Report;
-use qfuse::{Attention, Cpu, Isa, Model, Options, compile_graph, npz};
+use qfuse::{Attention, Cpu, Isa, Options, compile_graph, npz};
 use qfuse_tests::{agreement, feed, graph, refusal, run};
 
 const PLAIN: &str = "
@@ -17,15 +17,14 @@ const PLAIN: &str = "
 /// The kernel's precision, and its agreement with the float graph. It must follow its own expansion closely.
 fn check(options: &Options) -> anyhow::Result<(String, f64)> {
     let plain = graph(PLAIN);
-    let (graph, misses) = compile_graph(&plain, options)?;
+    let model = compile_graph(&plain, options)?;
+    let graph = &model.graph;
     let (feed, expanded) = (feed(&plain, 2, 290), graph.unfused(&Cpu::default())?);
     let wanted = run(&expanded, Cpu::default(), &feed);
     for isa in Isa::available() {
-        assert!(agreement(&run(&graph, Cpu::new(Some(isa), None), &feed), &wanted) > 65.0, "{isa} {options:?}");
+        assert!(agreement(&run(graph, Cpu::new(Some(isa), None), &feed), &wanted) > 65.0, "{isa} {options:?}");
     }
-    let [kernel] = &Report::new(&Model { graph, misses, source_hash: String::new() }).kernels[..] else {
-        panic!("not one kernel")
-    };
+    let [kernel] = &Report::new(&model).kernels[..] else { panic!("not one kernel") };
     Ok((kernel.precision.clone(), agreement(&wanted, &run(&plain, Cpu::default(), &feed))))
 }
 

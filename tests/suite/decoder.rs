@@ -21,7 +21,7 @@ const LAYER: &str = "
     output values values";
 
 fn decoder(text: &str) -> anyhow::Result<Decoder> {
-    Decoder::new(Arc::new(Session::new(&compile_graph(&graph(text), &Options::default())?.0, Cpu::default())?))
+    Decoder::new(Arc::new(Session::new(&compile_graph(&graph(text), &Options::default())?.graph, Cpu::default())?))
 }
 
 #[test]
@@ -68,8 +68,8 @@ fn a_table_and_its_transposed_copy_are_stored_once() {
     for (quantize, least) in [(None, 120.0), (Some(Quantize::Int8), 38.0)] {
         let options = Options { quantize, ..Options::default() };
         let (plain, apart) = (graph(tied), graph(&tied.replace("transpose([1,0]) table", "constant f32[18,70]")));
-        let fused = compile_graph(&plain, &options).unwrap().0;
-        assert_eq!([&plain, &fused, &compile_graph(&apart, &options).unwrap().0].map(matrices), [2, 1, 2]);
+        let fused = compile_graph(&plain, &options).unwrap().graph;
+        assert_eq!([&plain, &fused, &compile_graph(&apart, &options).unwrap().graph].map(matrices), [2, 1, 2]);
         assert!(agreement(&run(&fused, Cpu::default(), &ids), &run(&plain, Cpu::default(), &ids)) > least);
     }
 }

@@ -1,4 +1,5 @@
 mod attention_modes;
+mod budget;
 mod decoder;
 mod files;
 mod near_misses;

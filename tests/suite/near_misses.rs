@@ -47,7 +47,7 @@ fn agreement_of(text: &str) -> Option<f64> {
     let plain = try_graph(text).ok()?;
     let feed = feed(&plain, 2, 8);
     let wanted = Session::new(&plain, Cpu::default()).ok()?.run(&feed).ok()?;
-    let fused = compile_graph(&plain, &Options::default()).unwrap_or_else(|error| panic!("{error:#}\n{text}")).0;
+    let fused = compile_graph(&plain, &Options::default()).unwrap_or_else(|error| panic!("{error:#}\n{text}")).graph;
     Some(agreement(&qfuse_tests::run(&fused, Cpu::default(), &feed), &wanted))
 }
 

@@ -29,7 +29,7 @@ fn int8_attention_is_its_expansion() {
         "q = input f32[b,s,16]\n k = input f32[b,16,s]\n v = input f32[b,s,8]\n shown = input bool[b,1,s]
          z = matmul q k\n m = where shown z -inf\n p = softmax m\n o = matmul p v\n output o o",
     );
-    let (fused, feed) = (compile_graph(&plain, &int8()).unwrap().0, feed(&plain, 3, 70));
+    let (fused, feed) = (compile_graph(&plain, &int8()).unwrap().graph, feed(&plain, 3, 70));
     let [plain, expanded, fused] =
         [plain, fused.unfused(&Cpu::default()).unwrap(), fused].map(|graph| run(&graph, Cpu::default(), &feed));
     assert!(agreement(&fused, &expanded) > 55.0 && agreement(&fused, &plain) < 50.0);
@@ -64,7 +64,7 @@ fn accuracy(plain: &qfuse_ir::Graph, calibration: Option<&Feed>, feed: &Feed) ->
     let folder = tempfile::tempdir()?;
     calibration.map(|batch| npz::write(&folder.path().join("batch.npz"), batch)).transpose()?;
     let quantized =
-        compile_graph(plain, &Options { calibration: calibration.map(|_| folder.path().into()), ..int8() })?.0;
+        compile_graph(plain, &Options { calibration: calibration.map(|_| folder.path().into()), ..int8() })?.graph;
     Ok(agreement(&run(&quantized, Cpu::default(), feed), &run(plain, Cpu::default(), feed)))
 }
 

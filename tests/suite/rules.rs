@@ -8,7 +8,7 @@
 
 use itertools::Itertools;
 use qfuse::report::Report;
-use qfuse::{Cpu, Isa, Model, Options, compile_graph, rule_names};
+use qfuse::{Cpu, Isa, Options, compile_graph, rule_names};
 use qfuse_tests::{agreement, feed, graph, rule_cases, run};
 
 fn words<'a>(case: &'a str, key: &str) -> Vec<&'a str> {
@@ -22,9 +22,10 @@ fn check(case: &str) -> Result<(), String> {
             Options { disabled_rules: disabled.iter().map(|rule| rule.to_string()).collect(), ..Options::default() };
         compile_graph(&plain, &options).unwrap()
     };
-    let (fused, misses) = compile(&[]);
+    let model = compile(&[]);
+    let fused = &model.graph;
     let expect = |holds: bool, what: String| if holds { Ok(()) } else { Err(format!("{what}\n{fused}")) };
-    let report = Report::new(&Model { graph: fused.clone(), misses, source_hash: String::new() });
+    let report = Report::new(&model);
     let kernels = report.kernels.iter().map(|kernel| kernel.op.as_str()).sorted().collect_vec();
     expect(
         kernels == words(case, "kernels").into_iter().sorted().collect_vec(),
@@ -33,7 +34,7 @@ fn check(case: &str) -> Result<(), String> {
     for (key, changes) in [("fires", true), ("never", false)] {
         for rule in words(case, key) {
             expect(
-                (compile(&[rule]).0.to_string() != fused.to_string()) == changes,
+                (compile(&[rule]).graph.to_string() != fused.to_string()) == changes,
                 format!("{key}: {rule} does not hold"),
             )?;
         }
@@ -49,7 +50,7 @@ fn check(case: &str) -> Result<(), String> {
     for (isa, (batch, length)) in Isa::available().cartesian_product([(2, 19), (1, 1), (3, 0)]) {
         let (cpu, feed) = (Cpu::new(Some(isa), None), feed(&plain, batch, length));
         let wanted = run(&plain, cpu, &feed);
-        for (form, graph) in [("fused", &fused), ("expanded", &expanded)] {
+        for (form, graph) in [("fused", fused), ("expanded", &expanded)] {
             let db = agreement(&run(graph, cpu, &feed), &wanted);
             expect(db >= least, format!("{form} agrees to {db:.1} dB on {isa} at {batch}x{length}"))?;
         }

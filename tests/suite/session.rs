@@ -92,7 +92,8 @@ fn a_sequence_longer_than_the_position_table_is_refused() {
 #[test]
 fn sizes_and_ranks_may_come_from_data() {
     let graph = graph("x = input f32[n]\n shape = input i64[rank]\n y = reshape x shape\n z = relu y\n output z z");
-    let session = Session::new(&qfuse::compile_graph(&graph, &Options::default()).unwrap().0, Cpu::default()).unwrap();
+    let session =
+        Session::new(&qfuse::compile_graph(&graph, &Options::default()).unwrap().graph, Cpu::default()).unwrap();
     let run = |shape: &[i64]| {
         session.run(&[("x".into(), Tensor::vector(vec![1f32; 6])), ("shape".into(), Tensor::vector(shape.to_vec()))])
     };

@@ -2,6 +2,7 @@ use anyhow::{Context, Result, ensure};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{Args, Parser, ValueEnum};
 use qfuse::bench::{Inputs, bench};
+use qfuse::verify::{Limits, verify};
 use qfuse::{Attention, Options, Quantize, qf, refuse_overwriting, report::Report};
 use qfuse_runner::{CpuArgs, RunArgs};
 use std::io::{ErrorKind, Write};
@@ -35,6 +36,24 @@ enum Command {
         #[arg(long, value_enum, default_value = "text")]
         format: ReportFormat,
     },
+    /// Compare a compiled model with the float one on real inputs
+    Verify {
+        #[command(flatten)]
+        source: Source,
+        /// The float model, which a .qf needs
+        #[arg(long, value_name = "FLOAT.onnx")]
+        reference: Option<PathBuf>,
+        #[arg(short, long, value_name = "IN.npz|DIR")]
+        input: PathBuf,
+        /// Fail if any row's cosine with the reference is lower
+        #[arg(long, value_name = "COSINE")]
+        min_cosine: Option<f64>,
+        /// Fail if a smaller share of rows, from 0 to 1, keeps its top answer
+        #[arg(long, value_name = "SHARE")]
+        min_agreement: Option<f64>,
+        #[arg(long, value_enum, default_value = "text")]
+        format: Format,
+    },
     /// Time a model unfused and fused
     Bench {
         #[command(flatten)]
@@ -61,7 +80,13 @@ struct Source {
     /// A folder with one .npz of real inputs a batch, which makes quantization more accurate
     #[arg(long, value_name = "DIR")]
     calibration: Option<PathBuf>,
-    /// The numbers that attention multiplies [default: int8 with --quantize, otherwise float]
+    /// The least signal-to-noise ratio of any output; `verify` fails below it [default: 22 for int8, 14 for int4, 17 for fp8]
+    #[arg(long, value_name = "DB", allow_negative_numbers = true)]
+    min_snr: Option<f64>,
+    /// Keep nodes whose name or module path contains this glob pattern in float; may be repeated
+    #[arg(long, value_name = "PATTERN", requires = "quantize")]
+    keep_float: Vec<String>,
+    /// The numbers that every attention multiplies [default: float, or what --quantize can afford]
     #[arg(long, value_parser = one_of::<Attention>())]
     attention: Option<Attention>,
     /// Scales for `--attention fp8`, in place of measuring them on --calibration
@@ -107,13 +132,24 @@ impl Source {
     fn options(&self) -> Result<Options> {
         Ok(Options {
             quantize: self.quantize,
-            calibration: self.calibration.clone(),
+            calibration: self.calibration.clone().map(Into::into),
+            min_snr: self.min_snr,
+            keep_float: self.keep_float.clone(),
             attention: self.attention,
             attention_scales: self.attention_scales.clone(),
             no_fuse: self.no_fuse,
             disabled_rules: self.disable_rule.clone(),
             cpu: self.cpu.cpu()?,
         })
+    }
+}
+
+impl Format {
+    fn print(self, results: &(impl Display + serde::Serialize)) -> Result<()> {
+        match self {
+            Self::Text => print(results),
+            Self::Json => print(serde_json::to_string_pretty(results)?),
+        }
     }
 }
 
@@ -150,13 +186,17 @@ fn execute(command: Command) -> Result<()> {
                 ReportFormat::Graph => print(model.graph.to_string().trim_end()),
             }
         }
+        Command::Verify { source, reference, input, min_cosine, min_agreement, format } => {
+            let options =
+                Options { min_snr: source.min_snr.filter(|_| source.quantize.is_some()), ..source.options()? };
+            let results = verify(&source.model, reference.as_deref(), &input, &options)?;
+            format.print(&results)?;
+            results.check(Limits { snr_db: source.min_snr, cosine: min_cosine, agreement: min_agreement })
+        }
         Command::Bench { source, input, dim, format } => {
             let results =
                 bench(&source.model, &input.map_or(Inputs::Generated(dim), Inputs::Path), &source.options()?)?;
-            match format {
-                Format::Text => print(results),
-                Format::Json => print(serde_json::to_string_pretty(&results)?),
-            }
+            format.print(&results)
         }
     }
 }

@@ -62,7 +62,9 @@ impl Stage {
                 rules.iter().flat_map(|rule| rule.spellings.iter().map(move |pattern| (rule, pattern)))
             {
                 let is_present = |node: &ENodeOrVar<Term>| match node {
-                    ENodeOrVar::ENode(term) => self.egraph.classes_for_op(&term.head).is_some_and(|classes| classes.len() > 0),
+                    ENodeOrVar::ENode(term) => {
+                        self.egraph.classes_for_op(&term.head).is_some_and(|classes| classes.len() > 0)
+                    }
                     ENodeOrVar::Var(_) => true,
                 };
                 if !pattern.parts.iter().flatten().all(is_present) {

@@ -4,6 +4,7 @@
 mod catalog;
 mod control;
 mod functions;
+mod modules;
 mod node;
 mod ops;
 mod scope;
@@ -50,7 +51,8 @@ fn import(path: &Path, engine: &dyn Engine) -> Result<Imported> {
     let mut opsets = opsets.iter().chain(model.functions.iter().flat_map(|function| &function.opset_import));
     let opset = opsets.find(|set| is_standard(&set.domain)).context("it is truncated, or names no opset")?.version;
     ensure!(OPSETS.contains(&opset), "it has opset {opset}; qfuse reads {} to {}", OPSETS.start(), OPSETS.end());
-    let graph = scope::Importer { engine, opset, tensors: &mut tensors, nodes_seen: 0 }.model(graph)?;
+    let modules = modules::paths(tensors.model_file());
+    let graph = scope::Importer { engine, opset, tensors: &mut tensors, modules, nodes_seen: 0 }.model(graph)?;
     Ok(Imported { graph, source_hash: tensors.source_hash() })
 }
 

@@ -17,6 +17,8 @@ pub(crate) struct Importer<'a> {
     pub engine: &'a dyn Engine,
     pub opset: i64,
     pub tensors: &'a mut tensor::Reader,
+    /// Module paths by node name.
+    pub modules: HashMap<String, std::sync::Arc<str>>,
     pub nodes_seen: u32,
 }
 
@@ -108,6 +110,7 @@ impl Importer<'_> {
 
     fn node(&mut self, builder: &mut Builder, proto: NodeProto, names: &Names) -> Result<Vec<Value>> {
         builder.origin = Origin { nodes: [(self.nodes_seen, proto.name.as_str().into())].into(), ..Origin::default() };
+        builder.origin.modules.extend(self.modules.get(&proto.name).cloned());
         self.nodes_seen += 1;
         let captured = nested(&proto)
             .flat_map(captures)

@@ -88,14 +88,7 @@ impl Reader {
         let dtype = dtype(proto.data_type.into())?;
         let shape = proto.dims.iter().map(|&size| size.try_into()).collect::<Result<Vec<usize>, _>>();
         let shape = shape.ok().context("a size is negative")?;
-        if !matches!(dtype, DType::U4 | DType::I4) {
-            return self.elements(proto, dtype, &shape);
-        }
-        // Two to a byte, the first in the low half.
-        let count = shape.iter().fold(1usize, |count, &size| count.saturating_mul(size));
-        let pairs = self.elements(proto, DType::U8, &[count.div_ceil(2)])?;
-        let halves = pairs.bytes().iter().flat_map(|&pair| [pair, pair >> 4]).take(count).map(i64::from);
-        with_element!(dtype, |T| narrowed::<T>(halves)).reshaped(&shape)
+        Tensor::from_stored(dtype, &shape, |dtype, shape| self.elements(proto, dtype, shape))
     }
 
     fn elements(&mut self, proto: TensorProto, dtype: DType, shape: &[usize]) -> Result<Tensor> {

@@ -2,7 +2,7 @@
 
 use crate::infer::slice_bounds;
 use crate::types::MOST_TRACKED;
-use crate::{Binary, DType, Dim, Op, Type};
+use crate::{Binary, DType, Dim, Op, Type, Unary};
 
 /// The elements of a node's only result, where its operands' types give them all.
 pub(crate) fn elements(op: &Op, operands: &[&Type], result: &Type) -> Option<Vec<Dim>> {
@@ -31,6 +31,7 @@ pub(crate) fn elements(op: &Op, operands: &[&Type], result: &Type) -> Option<Vec
             each(&|at| all(0)?.get((first + at as i64 * step) as usize).cloned())?
         }
         Op::Where => each(&|at| spread(if spread(0, at)?.fixed()? != 0 { 1 } else { 2 }, at).cloned())?,
+        Op::Unary(Unary::Neg) => each(&|at| Some(&Dim::Fixed(0) - spread(0, at)?))?,
         Op::Binary(op) => each(&|at| binary(*op, spread(0, at)?, spread(1, at)?))?,
         _ => return None,
     };

@@ -10,6 +10,7 @@ use smallvec::SmallVec;
 #[serde(rename_all = "kebab-case")]
 pub enum Ending {
     PerToken,
+    Rotated,
     Symmetric,
     /// With one scale and one zero point.
     Static(DType),
@@ -20,6 +21,7 @@ impl Ending {
     pub fn op(self) -> Op {
         match self {
             Self::PerToken => Op::QuantizeTokens,
+            Self::Rotated => Op::QuantizeRotated,
             Self::Symmetric => Op::QuantizeSymmetric,
             Self::Static(dtype) => Op::Quantize(dtype),
             Self::Dynamic => Op::DynamicQuantize,
@@ -50,6 +52,8 @@ pub enum Form {
     Transposed,
     /// Codes `[.., blocks, size]` by codes `[blocks, size, columns]`, with the scales of each block on both sides.
     Blocks,
+    /// Constant 4-bit weights. In the place of zero points they have a multiplier for each group of rows and column.
+    Nibbles,
     Convolution(Convolution),
 }
 

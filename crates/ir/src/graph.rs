@@ -33,17 +33,30 @@ pub struct Node {
 pub struct Origin {
     /// The ONNX nodes that it covers, by position in the file and name.
     pub nodes: BTreeSet<(u32, Arc<str>)>,
+    /// The paths of the PyTorch modules that those came from, where the file says.
+    pub modules: BTreeSet<Arc<str>>,
     pub rules: BTreeSet<Arc<str>>,
 }
 
 impl Origin {
     pub fn absorb(&mut self, other: &Self) {
         self.nodes.extend(other.nodes.iter().cloned());
+        self.modules.extend(other.modules.iter().cloned());
         self.rules.extend(other.rules.iter().cloned());
     }
 
     pub fn names(&self) -> impl Iterator<Item = &str> {
         self.nodes.iter().map(|(_, name)| &**name)
+    }
+
+    /// The module paths, and then the names of the nodes.
+    pub fn labels(&self) -> impl Iterator<Item = &str> {
+        self.modules.iter().map(|module| &**module).chain(self.names())
+    }
+
+    /// The one label that says most to a user.
+    pub fn title(&self) -> String {
+        self.labels().next().unwrap_or_default().into()
     }
 
     /// Names a node for a message.

@@ -23,7 +23,7 @@ pub use atomic::{refuse_overwriting, write_atomically};
 pub use build::{Builder, Engine, Prepared};
 pub use dim::Dim;
 pub use graph::{Graph, Node, NodeId, Operands, Origin, Value, Values};
-pub use model::{Miss, Model};
+pub use model::{Accuracy, Miss, Model};
 pub use op::{Bodies, Foreign, Op, Port, Sizes};
 pub use qfuse_scalar::*;
 pub use tensor::{Feed, Tensor, TensorView};

@@ -70,7 +70,9 @@ pub enum Op {
     DynamicQuantize,
     /// \[x, smoothing?]: `x * smoothing` to unsigned codes, with a scale and a zero point for each token.
     QuantizeTokens,
-    /// \[x, smoothing?]: the same to signed codes from -127 to 127, with only a scale.
+    /// The same after an orthonormal Hadamard rotation of each block of channels.
+    QuantizeRotated,
+    /// \[x, smoothing?]: `x * smoothing` to signed codes from -127 to 127, with only a scale.
     QuantizeSymmetric,
     /// \[condition, captures...]. The bodies for true and for false each take the captures.
     #[serde(skip)]
@@ -178,7 +180,7 @@ impl Op {
             Self::Shape | Self::Cast(_) | Self::Transpose(_) | Self::Reduce { .. } => 1,
             Self::Softmax | Self::Pool { .. } | Self::DynamicQuantize | Self::Unary(_) => 1,
             Self::Reshape | Self::Expand | Self::Gather(_) | Self::Matmul | Self::Binary(_) => 2,
-            Self::QuantizeTokens | Self::QuantizeSymmetric => 2,
+            Self::QuantizeTokens | Self::QuantizeRotated | Self::QuantizeSymmetric => 2,
             Self::Range | Self::Where | Self::Slice { .. } | Self::Normalize { .. } => 3,
             Self::Quantize(_) | Self::Dequantize => 3,
             Self::MatmulInteger | Self::Convolve(_) | Self::Lookup | Self::Heads(_) => 4,

@@ -4,7 +4,9 @@
 //! JSON with the format version and the nodes in order. Types are not stored: loading infers, and so verifies, them.
 //! An executable is the runner, padding, a `.qf`, the `.qf`'s offset as 8 little-endian bytes, and [`TRAILER`].
 
-use crate::{Bodies, DType, Graph, Miss, Model, NodeId, Op, Operands, Origin, Tensor, Value, write_atomically};
+use crate::{
+    Accuracy, Bodies, DType, Graph, Miss, Model, NodeId, Op, Operands, Origin, Tensor, Value, write_atomically,
+};
 use anyhow::{Context, Result, bail, ensure};
 use itertools::Itertools;
 use memmap2::Mmap;
@@ -32,22 +34,26 @@ struct StoredModel {
     source_hash: String,
     graph: StoredGraph,
     misses: Vec<Miss>,
+    accuracy: Option<Accuracy>,
 }
 
 /// A node's position and the index of a result.
 type StoredValue = (u32, usize);
 
+type StoredNode = (StoredOp, Vec<Option<StoredValue>>, Origin);
+
 #[derive(Serialize, Deserialize)]
 struct StoredGraph {
-    nodes: Vec<(StoredOp, Vec<Option<StoredValue>>, Origin)>,
+    nodes: Vec<StoredNode>,
     outputs: Vec<(String, StoredValue)>,
 }
 
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 enum StoredOp {
-    /// The name of a tensor in the file, and its type. Types that safetensors lacks are stored as bytes.
-    Constant(String, DType),
+    /// The name of a tensor in the file, its type and its shape. Types that safetensors lacks are stored as bytes,
+    /// 4-bit ones two to a byte.
+    Constant(String, DType, Vec<usize>),
     If(Vec<StoredGraph>),
     Loop(Vec<StoredGraph>, usize),
     Op(Op),
@@ -77,8 +83,8 @@ fn store(graph: &Graph, tensors: &mut Vec<(String, Tensor)>) -> StoredGraph {
         let op = match &graph[node].op {
             Op::Constant(tensor) => {
                 let name = tensors.len().to_string();
-                tensors.push((name.clone(), tensor.clone()));
-                StoredOp::Constant(name, tensor.dtype())
+                tensors.push((name.clone(), tensor.with_nibbles_packed()));
+                StoredOp::Constant(name, tensor.dtype(), tensor.shape().to_vec())
             }
             Op::If(bodies) => StoredOp::If(bodies.0.iter().map(|body| store(body, tensors)).collect()),
             Op::Loop { body, carried } => {
@@ -92,15 +98,15 @@ fn store(graph: &Graph, tensors: &mut Vec<(String, Tensor)>) -> StoredGraph {
     StoredGraph { nodes, outputs: graph.outputs.iter().map(|(name, value)| (name.clone(), place(*value))).collect() }
 }
 
-fn restore(stored: StoredGraph, tensor: &impl Fn(&str, DType) -> Result<Tensor>) -> Result<Graph> {
+fn restore(stored: StoredGraph, tensor: &impl Fn(&str, DType, &[usize]) -> Result<Tensor>) -> Result<Graph> {
     let value = |(node, result): StoredValue| Value { node: NodeId::from(node), result };
     let bodies =
         |stored: Vec<StoredGraph>| stored.into_iter().map(|body| restore(body, tensor)).try_collect().map(Bodies);
     let mut graph = Graph::default();
     for (op, operands, origin) in stored.nodes {
         let op = match op {
-            StoredOp::Constant(name, dtype) => {
-                Op::Constant(tensor(&name, dtype).with_context(|| format!("tensor '{name}'"))?)
+            StoredOp::Constant(name, dtype, shape) => {
+                Op::Constant(tensor(&name, dtype, &shape).with_context(|| format!("tensor '{name}'"))?)
             }
             StoredOp::If(stored) => Op::If(bodies(stored)?),
             StoredOp::Loop(stored, carried) => Op::Loop { body: bodies(stored)?, carried },
@@ -121,7 +127,12 @@ fn restore(stored: StoredGraph, tensor: &impl Fn(&str, DType) -> Result<Tensor>)
 fn write(model: &Model, out: &mut impl Write) -> Result<()> {
     let mut tensors = vec![];
     let graph = store(&model.graph, &mut tensors);
-    let model = StoredModel { source_hash: model.source_hash.clone(), graph, misses: model.misses.clone() };
+    let model = StoredModel {
+        source_hash: model.source_hash.clone(),
+        graph,
+        misses: model.misses.clone(),
+        accuracy: model.accuracy.clone(),
+    };
     let json = serde_json::to_string(&Header { version: FORMAT_VERSION, model })?;
     // The format allows no gaps, so this order is what aligns tensors: to a cache line where their sizes allow.
     tensors.sort_by_key(|(_, tensor)| std::cmp::Reverse((tensor.bytes().len() | ALIGNMENT).trailing_zeros()));
@@ -181,11 +192,16 @@ fn read(map: &Arc<Mmap>) -> Result<Model> {
     }
     let stored: StoredModel = serde_json::from_str::<Header<_>>(json)?.model;
     let data = start + 8 + length;
-    let tensor = |name: &str, dtype: DType| {
-        let TensorInfo { shape, data_offsets: (from, to), .. } = metadata.info(name).context("it is missing")?;
-        Tensor::mapped(dtype, shape, map, data + from..data + to)
+    let tensor = |name: &str, dtype: DType, shape: &[usize]| {
+        let (from, to) = metadata.info(name).context("it is missing")?.data_offsets;
+        Tensor::from_stored(dtype, shape, |dtype, shape| Tensor::mapped(dtype, shape, map, data + from..data + to))
     };
-    Ok(Model { graph: restore(stored.graph, &tensor)?, misses: stored.misses, source_hash: stored.source_hash })
+    Ok(Model {
+        graph: restore(stored.graph, &tensor)?,
+        misses: stored.misses,
+        accuracy: stored.accuracy,
+        source_hash: stored.source_hash,
+    })
 }
 
 /// Opens a `.qf` or an executable. The constants stay in the mapped file.

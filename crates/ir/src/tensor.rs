@@ -79,6 +79,39 @@ impl Tensor {
         Self::checked(dtype, shape, Storage::Mapped(map.clone(), range))
     }
 
+    /// Reads a tensor as files hold it, with 4-bit elements two to a byte, the first in the low half.
+    /// `read` is given the type and shape of what lies in the file.
+    pub fn from_stored(
+        dtype: DType,
+        shape: &[usize],
+        read: impl FnOnce(DType, &[usize]) -> Result<Self>,
+    ) -> Result<Self> {
+        if !matches!(dtype, DType::U4 | DType::I4) {
+            return read(dtype, shape);
+        }
+        let count = shape.iter().fold(1usize, |count, &size| count.saturating_mul(size));
+        let (pairs, sign) = (read(DType::U8, &[count.div_ceil(2)])?, if dtype == DType::I4 { 8 } else { 0 });
+        let halves: Vec<[u8; 2]> = pairs
+            .bytes()
+            .iter()
+            .map(|&pair| [pair & 15, pair >> 4].map(|half| (half ^ sign).wrapping_sub(sign)))
+            .collect();
+        let mut bytes = halves.into_flattened();
+        bytes.truncate(count);
+        pairs.release_pages();
+        Self::from_bytes(dtype, shape, bytes)
+    }
+
+    /// What [`Self::from_stored`] reads.
+    pub(crate) fn with_nibbles_packed(&self) -> Self {
+        let pair = |pair: &[u8]| pair[0] & 15 | pair.get(1).map_or(0, |second| second << 4);
+        if matches!(self.dtype, DType::U4 | DType::I4) {
+            Self::vector(self.bytes().chunks(2).map(pair).collect())
+        } else {
+            self.clone()
+        }
+    }
+
     fn checked(dtype: DType, shape: &[usize], storage: Storage) -> Result<Self> {
         let tensor = Self { dtype, shape: shape.to_vec(), storage };
         tensor.view().check_size()?;
@@ -123,6 +156,13 @@ impl Tensor {
 
     pub fn to_i64(&self) -> Vec<i64> {
         with_element!(self.dtype, |T| cast_slice::<u8, T>(self.bytes()).iter().map(|value| value.to_i64()).collect())
+    }
+
+    /// A copy of some entries along the first axis.
+    pub fn rows(&self, rows: Range<usize>) -> Self {
+        let (shape, each) = ([&[rows.len()], &self.shape[1..]].concat(), self.bytes().len() / self.shape[0].max(1));
+        TensorView { dtype: self.dtype, shape: &shape, bytes: &self.bytes()[rows.start * each..rows.end * each] }
+            .to_tensor()
     }
 
     pub fn reshaped(&self, shape: &[usize]) -> Result<Self> {

@@ -20,7 +20,7 @@ use crate::softmax::{peak, softmax_with};
 use crate::{Ahead, Isa};
 use bytemuck::{cast_slice, cast_slice_mut};
 use qfuse_scalar::{DType, NormKind};
-use qfuse_simd::{Simd, Storage, Vector, dispatch, outline, sweep, with_storage};
+use qfuse_simd::{Simd, Span, Storage, Vector, dispatch, outline, sweep, with_storage};
 
 #[derive(Clone, Copy)]
 pub struct Norm<'a> {
@@ -94,23 +94,30 @@ impl Norm<'_> {
             (centred * centred).add_into(&mut squares);
         });
         let inverse = (squares.sum_across() / width + self.epsilon).sqrt().under(1.0);
-        let second = second.map(|branch| {
-            branch.out.copy_from_slice(row);
-            branch
-        });
-        for Branch { weight, shift, out } in [Some(first), second].into_iter().flatten() {
-            with_storage!(self.rounding, |T| sweep!(simd, out.len(), |at| {
-                self.ahead.fetch(at);
-                let unit = (at.load(out) - mean) * at.repeat(inverse);
-                let value = match (weight, shift) {
-                    (Some(weight), Some(shift)) => unit.mul_add(at.load(weight), at.load(shift)),
-                    (Some(weight), None) => unit * at.load(weight),
-                    (None, Some(shift)) => unit + at.load(shift),
-                    (None, None) => unit,
-                };
-                at.store(out, <T as Storage>::round(value));
-            }));
-        }
+        let (Branch { weight, shift, out }, mut second) = (first, second);
+        with_storage!(self.rounding, |T| sweep!(simd, out.len(), |at| {
+            self.ahead.fetch(at);
+            let unit = (at.load(out) - mean) * at.repeat(inverse);
+            at.store(out, <T as Storage>::round(scaled(at, unit, weight, shift)));
+            if let Some(Branch { weight, shift, out }) = &mut second {
+                at.store(out, <T as Storage>::round(scaled(at, unit, *weight, *shift)));
+            }
+        }));
+    }
+}
+
+#[inline(always)]
+fn scaled<S: Simd, const N: usize>(
+    at: Span<S, N>,
+    unit: Vector<S, N>,
+    weight: Option<&[f32]>,
+    shift: Option<&[f32]>,
+) -> Vector<S, N> {
+    match (weight, shift) {
+        (Some(weight), Some(shift)) => unit.mul_add(at.load(weight), at.load(shift)),
+        (Some(weight), None) => unit * at.load(weight),
+        (None, Some(shift)) => unit + at.load(shift),
+        (None, None) => unit,
     }
 }
 
@@ -130,6 +137,7 @@ fn add_terms<S: Simd, T: Storage, const TERMS: usize>(
             sum = T::round(sum + T::load(at, term));
         }
         if let Some(kept) = kept.as_deref_mut() {
+            at.prefetch(kept.as_ptr_range().end.cast(), size_of::<T>());
             T::store(at, kept, sum);
         }
         at.store(out, sum);

@@ -1,8 +1,8 @@
 //! Rows of floats to 8-bit codes, under scales that come from the rows themselves.
 
 use crate::{Ahead, Isa};
-use qfuse_scalar::{Affine, Code, DType};
-use qfuse_simd::{Simd, Span, Vector, dispatch, sweep};
+use qfuse_scalar::{Affine, Code, DType, ROTATION_BLOCK};
+use qfuse_simd::{MAX_LANES, Simd, Span, Vector, dispatch, sweep};
 
 /// The lowest and highest value seen, widened to include zero. One of them is NaN after a NaN.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -64,6 +64,50 @@ pub fn per_token(isa: Isa, row: &[f32], smoothing: Option<&[f32]>, codes: &mut [
     })
 }
 
+/// [`per_token`] after mixing each block of channels by the orthonormal Hadamard matrix, which spreads a loud channel
+/// over its block. `room` is as long as the row.
+pub fn rotated(isa: Isa, row: &[f32], smoothing: Option<&[f32]>, codes: &mut [u8], room: &mut [f32]) -> (f32, u8) {
+    dispatch!(isa, |simd| {
+        match smoothing {
+            Some(smoothing) => rotate(simd, row, Some(smoothing), room),
+            None => rotate(simd, row, None, room),
+        }
+        let (scale, zero) = per_token_with(simd, room, None, codes);
+        (scale / (ROTATION_BLOCK as f32).sqrt(), zero as u8)
+    })
+}
+
+/// Without the factor that makes it orthonormal.
+#[inline(always)]
+fn rotate<S: Simd>(simd: S, row: &[f32], smoothing: Option<&[f32]>, out: &mut [f32]) {
+    let signs = [1, 2, 4, 8]
+        .map(|distance| std::array::from_fn::<f32, MAX_LANES, _>(|lane| if lane & distance == 0 { 1.0 } else { -1.0 }));
+    let (registers, mut block) = (ROTATION_BLOCK / S::LANES, [Vector::splat(simd, 0); ROTATION_BLOCK / 4]);
+    for (index, out) in out.chunks_exact_mut(ROTATION_BLOCK).enumerate() {
+        let (row, smoothing) = (
+            &row[index * ROTATION_BLOCK..][..ROTATION_BLOCK],
+            smoothing.map(|all| &all[index * ROTATION_BLOCK..][..ROTATION_BLOCK]),
+        );
+        for (register, values) in block.iter_mut().enumerate().take(registers) {
+            *values = smoothed(Span::new(simd, register * S::LANES, S::LANES), row, smoothing);
+            for stage in (0..4).filter(|stage| 1 << stage < S::LANES) {
+                *values = values.mul_add(Vector::load(simd, &signs[stage]), values.swap_lanes(1 << stage));
+            }
+        }
+        for distance in [1, 2, 4, 8] {
+            for low in 0..registers {
+                if distance < registers && low & distance == 0 {
+                    (block[low], block[low + distance]) =
+                        (block[low] + block[low + distance], block[low] - block[low + distance]);
+                }
+            }
+        }
+        for register in 0..registers {
+            block[register].store(&mut out[register * S::LANES..]);
+        }
+    }
+}
+
 #[inline(always)]
 pub(crate) fn per_token_with<S: Simd>(simd: S, row: &[f32], smoothing: Option<&[f32]>, codes: &mut [u8]) -> (f32, i32) {
     let (low, high) = extent(simd, row, smoothing);
@@ -89,7 +133,10 @@ pub fn symmetric(isa: Isa, row: &[f32], smoothing: Option<&[f32]>, codes: &mut [
 #[inline(always)]
 fn symmetric_with<S: Simd>(simd: S, row: &[f32], smoothing: Option<&[f32]>, codes: &mut [u8], ahead: Ahead) -> f32 {
     let mut largest = Vector::splat(simd, 0f32);
-    sweep!(simd, row.len(), |at| smoothed(at, row, smoothing).abs().int_max_into(&mut largest));
+    sweep!(simd, row.len(), |at| {
+        at.prefetch(codes.as_ptr_range().end, 1);
+        smoothed(at, row, smoothing).abs().int_max_into(&mut largest);
+    });
     let scale = largest.int_max_across().first::<f32>() / 127.0;
     if (1e-30..1e30).contains(&scale) {
         // One correction makes the product with the reciprocal round as the division does, at a fraction of its time.

@@ -88,6 +88,21 @@ fn output(output: Output) -> Pending {
     )
 }
 
+fn inputs<'py>(ports: &[Port], feed: &Bound<'py, PyMapping>) -> PyResult<Vec<(String, Input<'py>)>> {
+    let input = |item: Bound<'py, PyAny>| {
+        let (name, value): (String, Bound<PyAny>) = item.extract()?;
+        let declared = ports.iter().find(|port| port.name == name).map(|port| port.ty.dtype);
+        let array =
+            Input::new(&value, declared).map_err(|error| crate::Error::new_err(format!("input '{name}': {error}")))?;
+        Ok((name, array))
+    };
+    feed.items()?.into_iter().map(input).collect()
+}
+
+pub(crate) fn copy(feed: &Bound<PyMapping>) -> PyResult<qfuse::Feed> {
+    Ok(inputs(&[], feed)?.into_iter().map(|(name, array)| (name, array.view().to_tensor())).collect())
+}
+
 /// Calls `run` on the arrays of `feed` with the interpreter released, and gives what it passes to its second argument.
 pub(crate) fn call(
     py: Python,
@@ -95,14 +110,7 @@ pub(crate) fn call(
     feed: &Bound<PyMapping>,
     run: impl FnOnce(&[(&str, TensorView)], &mut dyn FnMut(Output)) -> anyhow::Result<()> + Send,
 ) -> PyResult<Vec<Py<PyAny>>> {
-    let mut arrays = vec![];
-    for item in feed.items()? {
-        let (name, value): (String, Bound<PyAny>) = item.extract()?;
-        let declared = ports.iter().find(|port| port.name == name).map(|port| port.ty.dtype);
-        let array =
-            Input::new(&value, declared).map_err(|error| crate::Error::new_err(format!("input '{name}': {error}")))?;
-        arrays.push((name, array));
-    }
+    let arrays = inputs(ports, feed)?;
     let inputs: Vec<_> = arrays.iter().map(|(name, array)| (name.as_str(), array.view())).collect();
     let mut outputs = vec![];
     py.detach(|| run(&inputs, &mut |result| outputs.push(output(result)))).map_err(crate::refusal)?;

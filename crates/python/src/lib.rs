@@ -3,12 +3,12 @@
 mod arrays;
 mod options;
 
-use pyo3::exceptions::PyRuntimeError;
+use pyo3::exceptions::{PyRuntimeError, PyUserWarning};
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyMapping};
 use pyo3::{IntoPyObjectExt, create_exception};
 use qfuse::{Dim, Port, Session};
-use std::{path::PathBuf, sync::Arc};
+use std::{collections::BTreeMap, path::PathBuf, sync::Arc};
 
 create_exception!(qfuse, Error, PyRuntimeError, "A model or an input that qfuse refuses.");
 
@@ -16,12 +16,23 @@ fn refusal(error: anyhow::Error) -> PyErr {
     Error::new_err(format!("{error:#}"))
 }
 
-/// Compiles an ONNX file and writes a .qf.
+/// Compiles an ONNX file and writes a .qf. Gives the signal-to-noise ratio of each output that quantizing measured.
 #[pyfunction]
 #[pyo3(signature = (source, target, **options))]
-fn compile(py: Python, source: PathBuf, target: PathBuf, options: Option<&Bound<PyDict>>) -> PyResult<()> {
+fn compile(
+    py: Python,
+    source: PathBuf,
+    target: PathBuf,
+    options: Option<&Bound<PyDict>>,
+) -> PyResult<BTreeMap<String, f64>> {
     let options = options::parse(options)?;
-    py.detach(|| qfuse::compile(source, target, &options).map(drop)).map_err(refusal)
+    let accuracy = py.detach(|| qfuse::compile(source, target, &options)).map_err(refusal)?.accuracy;
+    if accuracy.as_ref().is_some_and(|accuracy| !accuracy.real_data || accuracy.snr.is_empty()) {
+        let message =
+            c"the quantization error was not measured on real data; pass calibration, or check with `qfuse verify`";
+        PyErr::warn(py, &py.get_type::<PyUserWarning>(), message, 1)?;
+    }
+    Ok(accuracy.into_iter().flat_map(|accuracy| accuracy.snr).collect())
 }
 
 /// The name, shape and type of an input or output.

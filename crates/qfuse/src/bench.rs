@@ -1,6 +1,6 @@
 //! Times a model unfused and fused, side by side, on the same GEMM and threads.
 
-use crate::compile::{compile_graph, is_compiled, load};
+use crate::compile::{compile_graph, is_compiled, load, unfused};
 use crate::report::Kernel;
 use crate::{Options, Session, examples, table::table};
 use anyhow::{Context, Result};
@@ -59,22 +59,24 @@ fn variants(path: &Path, options: &Options) -> Result<Vec<(String, Graph)>> {
         return Ok(vec![(label(options.no_fuse).into(), load(path, options)?.graph)]);
     }
     let imported = qfuse_import::load(path, &options.cpu)?.graph;
-    let exact = options.exact();
-    let reduced =
-        options.quantize.map_or_else(|| format!("{} attention", options.attention()), |scheme| scheme.to_string());
-    let precisions = [("f32".into(), &exact)].into_iter().chain(options.approximates().then_some((reduced, options)));
-    let forms = [true, false].into_iter().filter(|&no_fuse| no_fuse || !options.no_fuse);
-    let variant = |((precision, options), no_fuse): ((String, &Options), bool)| {
-        Ok((
-            format!("{} {precision}", label(no_fuse)),
-            compile_graph(&imported, &Options { no_fuse, ..options.clone() })?.0,
-        ))
+    let compile = |options: &Options| {
+        compile_graph(&imported, options).with_context(|| format!("cannot compile {}", path.display()))
     };
-    precisions
-        .cartesian_product(forms)
-        .map(variant)
-        .collect::<Result<_>>()
-        .with_context(|| format!("cannot compile {}", path.display()))
+    let mut graphs = vec![];
+    for no_fuse in [true, false] {
+        graphs.push((format!("{} f32", label(no_fuse)), compile(&Options { no_fuse, ..options.exact() })?.graph));
+    }
+    let attention = options.attention.map(|attention| format!("{attention} attention"));
+    if let Some(precision) =
+        options.quantize.map(|scheme| scheme.to_string()).or(attention).filter(|_| options.approximates())
+    {
+        let fused = compile(&Options { no_fuse: false, ..options.clone() })?;
+        graphs.extend([
+            (format!("unfused {precision}"), unfused(&fused, options)?.graph),
+            (format!("fused {precision}"), fused.graph),
+        ]);
+    }
+    Ok(graphs.into_iter().step_by(if options.no_fuse { 2 } else { 1 }).collect())
 }
 
 fn feeds(inputs: &Inputs, graph: &Graph) -> Result<Vec<Feed>> {

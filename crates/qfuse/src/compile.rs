@@ -1,10 +1,10 @@
 //! The pipeline: import, recognise, quantize, fuse.
 
-use crate::{Attention, Options, Quantize, Session};
+use crate::{Attention, Calibration, Options, Quantize, Session, examples};
 use anyhow::{Context, Result, ensure};
 use qfuse_fuse::Fuser;
-use qfuse_ir::{BlockFormat, Graph, Miss, Model, Products, npz, qf, refuse_overwriting};
-use qfuse_quantize::{Batch, Scales, Scheme, Statistics};
+use qfuse_ir::{Accuracy, BlockFormat, Graph, Model, Products, qf, refuse_overwriting};
+use qfuse_quantize::{Batch, Batches, Precision, Scales, Scheme, Settings};
 use std::path::Path;
 
 /// Compiles an ONNX file and writes a `.qf`.
@@ -22,8 +22,9 @@ pub fn open(path: impl AsRef<Path>, options: &Options) -> Result<Session> {
 
 /// Makes a tract model ready to run. It must not have been through tract's `into_optimized`.
 pub fn from_tract(model: &qfuse_import::tract::TypedModel, options: &Options) -> Result<Session> {
-    let graph = qfuse_import::tract::import(model, &options.cpu).context("cannot import the tract model")?;
-    Session::new(&compile_graph(&graph, options)?.0, options.cpu)
+    let cpu = options.with_fallback().cpu;
+    let graph = qfuse_import::tract::import(model, &cpu).context("cannot import the tract model")?;
+    Session::new(&compile_graph(&graph, options)?.graph, cpu)
 }
 
 pub(crate) fn is_compiled(path: &Path) -> bool {
@@ -35,9 +36,9 @@ pub fn load(path: impl AsRef<Path>, options: &Options) -> Result<Model> {
     let (path, options) = (path.as_ref(), &options.with_fallback());
     if !is_compiled(path) {
         let imported = qfuse_import::load(path, &options.cpu)?;
-        let (graph, misses) =
+        let model =
             compile_graph(&imported.graph, options).with_context(|| format!("cannot compile {}", path.display()))?;
-        return Ok(Model { graph, misses, source_hash: imported.source_hash });
+        return Ok(Model { source_hash: imported.source_hash, ..model });
     }
     let model = qf::load(path)?;
     options.check()?;
@@ -46,62 +47,79 @@ pub fn load(path: impl AsRef<Path>, options: &Options) -> Result<Model> {
         "{} is compiled already; quantizing and disabling rules need the ONNX file",
         path.display()
     );
-    Ok(if options.no_fuse {
-        Model { graph: model.graph.unfused(&options.cpu)?, misses: vec![], ..model }
-    } else {
-        model
-    })
+    if options.no_fuse { unfused(&model, options) } else { Ok(model) }
 }
 
-/// Compiles a graph of plain operators, and says what did not fuse.
-pub fn compile_graph(graph: &Graph, options: &Options) -> Result<(Graph, Vec<Miss>)> {
+/// Compiles a graph of plain operators.
+pub fn compile_graph(graph: &Graph, options: &Options) -> Result<Model> {
+    let (options, source_hash) = (&options.with_fallback(), String::new());
     options.check()?;
-    let engine = &options.cpu;
-    let mut fuser = Fuser::new(engine, &options.disabled_rules)?;
+    let (engine, mut fuser) = (&options.cpu, Fuser::new(&options.cpu, &options.disabled_rules)?);
     if options.no_fuse && !options.approximates() {
-        return Ok((graph.finished(engine)?, vec![]));
+        return Ok(Model { graph: graph.finished(engine)?, misses: vec![], accuracy: None, source_hash });
     }
-    let mut graph = fuser.recognise(graph)?;
-    // A file that is quantized already keeps its meaning, unless the user asks for another attention.
-    let attention = if qfuse_quantize::is_quantized(&graph) { options.attention } else { Some(options.attention()) };
-    if let Some(Quantize::Int8) = options.quantize {
+    let graph = fuser.recognise(graph)?;
+    let scheme = attention_scheme(&graph, options)?;
+    let (graph, accuracy) = match (options.quantize, &scheme) {
         // Weights that were stored as codes, and that no integer product took, are floats to the quantizer.
-        graph = graph.finished(engine)?;
-        let statistics = options
-            .calibration
-            .as_deref()
-            .map(|folder| Statistics::collect(&graph, batches(folder)?, engine))
-            .transpose()?;
-        graph = qfuse_quantize::layers(&graph, statistics.as_ref(), engine)?;
-    }
+        (Some(quantize), _) => quantized(&graph.finished(engine)?, quantize, scheme.as_ref(), options)
+            .map(|(graph, accuracy)| (graph, Some(accuracy)))?,
+        (None, Some(scheme)) => (qfuse_quantize::attention(&graph, scheme, engine)?, None),
+        (None, None) => (graph, None),
+    };
+    let model = Model {
+        graph: fuser.finish(&graph)?.finished(engine)?.tied(engine)?,
+        misses: fuser.into_misses(),
+        accuracy,
+        source_hash,
+    };
+    if options.no_fuse { unfused(&model, options) } else { Ok(model) }
+}
+
+pub(crate) fn unfused(model: &Model, options: &Options) -> Result<Model> {
+    Ok(Model { graph: model.graph.unfused(&options.cpu)?.finished(&options.cpu)?, misses: vec![], ..model.clone() })
+}
+
+/// What the user asked all attentions to be.
+fn attention_scheme(graph: &Graph, options: &Options) -> Result<Option<Scheme>> {
     let blocks =
         |format: BlockFormat| Scheme::Dynamic(Products::Blocks { format, p_scale: format.default_p_scale().into() });
-    let scheme = match (attention, &options.attention_scales, &options.calibration) {
-        (Some(Attention::Int8), ..) => Some(Scheme::Dynamic(Products::Int8)),
-        (Some(Attention::Mxfp8), ..) => Some(blocks(BlockFormat::Mxfp8)),
-        (Some(Attention::Fp8Block), ..) => Some(blocks(BlockFormat::Fp8)),
-        (Some(Attention::Hif8), ..) => Some(blocks(BlockFormat::Hif8)),
-        (Some(Attention::Fp8), Some(file), _) => Some(Scheme::Static(Scales::read(file)?)),
-        (Some(Attention::Fp8), _, Some(folder)) => {
-            Some(Scheme::Static(Scales::measure(&graph, batches(folder)?, engine)?))
-        }
-        _ => None,
+    let scheme = match (options.attention, &options.attention_scales, &options.calibration) {
+        (Some(Attention::Int8), ..) => Scheme::Dynamic(Products::Int8),
+        (Some(Attention::Mxfp8), ..) => blocks(BlockFormat::Mxfp8),
+        (Some(Attention::Fp8Block), ..) => blocks(BlockFormat::Fp8),
+        (Some(Attention::Hif8), ..) => blocks(BlockFormat::Hif8),
+        (Some(Attention::Fp8), Some(file), _) => Scheme::Static(Scales::read(file)?),
+        (Some(Attention::Fp8), _, Some(data)) => Scheme::Static(Scales::measure(graph, data.batches()?, &options.cpu)?),
+        _ => return Ok(None),
     };
-    if let Some(scheme) = scheme {
-        ensure!(
-            options.attention.is_none() || qfuse_quantize::has_float_attention(&graph),
-            "no float attention was recognised in it"
-        );
-        graph = qfuse_quantize::attention(&graph, &scheme, engine)?;
-    }
-    if options.no_fuse {
-        return Ok((graph.unfused(engine)?.finished(engine)?, vec![]));
-    }
-    Ok((fuser.finish(&graph)?.finished(engine)?.tied(engine)?, fuser.into_misses()))
+    ensure!(qfuse_quantize::has_float_attention(graph), "no float attention was recognised in it");
+    Ok(Some(scheme))
 }
 
-fn batches(folder: &Path) -> Result<impl Iterator<Item = Result<Batch>>> {
-    Ok(npz::files_in(folder)?
-        .into_iter()
-        .map(|path| Ok(Batch { feed: npz::read(&path)?, name: path.display().to_string() })))
+fn quantized(
+    graph: &Graph,
+    quantize: Quantize,
+    forced_attention: Option<&Scheme>,
+    options: &Options,
+) -> Result<(Graph, Accuracy)> {
+    let settings = Settings {
+        precision: match quantize {
+            Quantize::Int8 => Precision::Int8,
+            Quantize::Int4 => Precision::Int4,
+            Quantize::Fp8 => Precision::Fp8,
+        },
+        min_snr: options.min_snr.unwrap_or(quantize.default_min_snr()),
+        keep_float: &options.keep_float,
+        // A file that is quantized already keeps its meaning, unless the user asks for another attention.
+        plans_attention: options.attention.is_none() && !qfuse_quantize::is_quantized(graph),
+        forced_attention,
+        real_data: options.calibration.is_some(),
+    };
+    let made_up = || {
+        let batch = |feed| Ok(Batch { feed, name: "made-up inputs".into() });
+        examples::that_run(graph, options.cpu).map(|feeds| Box::new(feeds.into_iter().map(batch)) as Batches)
+    };
+    let batches = options.calibration.as_ref().map(Calibration::batches).transpose()?.or_else(made_up);
+    qfuse_quantize::quantize(graph, &settings, batches, &options.cpu)
 }

@@ -15,18 +15,23 @@
 //! ```
 
 pub mod bench;
+mod calibration;
 mod compile;
 pub mod examples;
 mod options;
 pub mod report;
 mod table;
 mod tract;
+pub mod verify;
 
+pub use calibration::Calibration;
 pub use compile::{compile, compile_graph, from_tract, load, open};
 pub use options::{Attention, Options, Quantize};
 pub use qfuse_fuse::rule_names;
 pub use qfuse_import::{catalog as operator_catalog, operators};
-pub use qfuse_ir::{DType, Dim, Element, Feed, Flag, Model, Port, Tensor, TensorView, Type, bf16, f16, npz, qf};
+pub use qfuse_ir::{
+    Accuracy, DType, Dim, Element, Feed, Flag, Model, Port, Tensor, TensorView, Type, bf16, f16, npz, qf,
+};
 pub use qfuse_ir::{refuse_overwriting, with_element, with_numpy_element};
 pub use qfuse_runtime::{Cpu, Decoder, Isa, Lease, Output, Session};
 pub use tract::Tract;

@@ -1,3 +1,4 @@
+use crate::Calibration;
 use anyhow::ensure;
 use qfuse_runtime::Cpu;
 use std::path::PathBuf;
@@ -6,9 +7,13 @@ use std::path::PathBuf;
 #[derive(Clone, Debug, Default)]
 pub struct Options {
     pub quantize: Option<Quantize>,
-    /// A folder with one `.npz` of inputs for each batch, from which scales are measured.
-    pub calibration: Option<PathBuf>,
-    /// By default, as `quantize` has it.
+    /// Real inputs, on which codings are chosen and the error is measured. Without them, made-up ones check the result.
+    pub calibration: Option<Calibration>,
+    /// The least signal-to-noise ratio of any float output, in decibels. By default, [`Quantize::default_min_snr`].
+    pub min_snr: Option<f64>,
+    /// Glob patterns. Nodes with a part of their name or module path that matches one are not quantized.
+    pub keep_float: Vec<String>,
+    /// By default, each attention is quantized with the layers where the budget allows.
     pub attention: Option<Attention>,
     /// A JSON file of scales for [`Attention::Fp8`].
     pub attention_scales: Option<PathBuf>,
@@ -22,6 +27,20 @@ pub struct Options {
 #[strum(serialize_all = "kebab-case")]
 pub enum Quantize {
     Int8,
+    /// 4-bit weights and int8 activations.
+    Int4,
+    /// e4m3 weights and activations.
+    Fp8,
+}
+
+impl Quantize {
+    pub fn default_min_snr(self) -> f64 {
+        match self {
+            Self::Int8 => 22.0,
+            Self::Int4 => 14.0,
+            Self::Fp8 => 17.0,
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display, strum::EnumString, strum::VariantNames)]
@@ -37,19 +56,21 @@ pub enum Attention {
 }
 
 impl Options {
-    pub(crate) fn attention(&self) -> Attention {
-        self.attention.unwrap_or(if self.quantize.is_some() { Attention::Int8 } else { Attention::Float })
-    }
-
     /// The same with no precision given up.
     pub(crate) fn exact(&self) -> Self {
-        Self { quantize: None, calibration: None, attention: None, attention_scales: None, ..self.clone() }
+        Self { no_fuse: self.no_fuse, disabled_rules: self.disabled_rules.clone(), cpu: self.cpu, ..Self::default() }
     }
 
     /// Refuses options that would have no effect, or that lack another.
     pub(crate) fn check(&self) -> anyhow::Result<()> {
         let (is_static, is_given) = (self.attention == Some(Attention::Fp8), self.attention_scales.is_some());
         let calibrates = self.quantize.is_some() || is_static && !is_given;
+        let has_budget = self.min_snr.is_some() || !self.keep_float.is_empty();
+        ensure!(
+            self.quantize.is_some() || !has_budget,
+            "a least SNR and nodes to keep in float have no effect without quantization"
+        );
+        ensure!(self.min_snr.is_none_or(f64::is_finite), "the least SNR is not a number of decibels");
         ensure!(is_static || !is_given, "attention scales are for fp8 attention alone");
         ensure!(
             !is_static || is_given || self.calibration.is_some(),
@@ -64,6 +85,6 @@ impl Options {
 
     /// Whether any precision is given up.
     pub(crate) fn approximates(&self) -> bool {
-        self.quantize.is_some() || self.attention() != Attention::Float
+        self.quantize.is_some() || self.attention.is_some_and(|attention| attention != Attention::Float)
     }
 }

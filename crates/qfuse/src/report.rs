@@ -3,7 +3,7 @@
 use crate::table::table;
 use itertools::Itertools;
 use qfuse_ir::fused::Form;
-use qfuse_ir::{BlockFormat, DType, Graph, Miss, Model, NodeId, NormKind, Op, Products};
+use qfuse_ir::{Accuracy, BlockFormat, DType, Graph, Miss, Model, NodeId, NormKind, Op, Products};
 use serde::Serialize;
 use std::collections::{BTreeMap, HashSet};
 use std::fmt;
@@ -16,6 +16,7 @@ pub struct Report {
     /// For each rule that fired, the number of kernels that it helped to make.
     pub rules: BTreeMap<String, usize>,
     pub not_fused: Vec<Miss>,
+    pub accuracy: Option<Accuracy>,
 }
 
 #[derive(Clone, Debug, Serialize)]
@@ -27,6 +28,8 @@ pub struct Kernel {
     pub result: String,
     /// The ONNX nodes that it covers.
     pub nodes: Vec<String>,
+    /// Their PyTorch modules, where the file says.
+    pub modules: Vec<String>,
     pub rules: Vec<String>,
 }
 
@@ -71,6 +74,7 @@ impl Kernel {
                 Products::Blocks { format: BlockFormat::Fp8, .. } => "fp8-block".into(),
                 Products::Blocks { format: BlockFormat::Hif8, .. } => "hif8".into(),
             },
+            (Op::Linear(how), _) if how.form == Form::Nibbles => "int4".into(),
             (Op::Linear(_) | Op::MatmulInteger | Op::Convolve(_), Some(&Some(x))) => label(graph[x].dtype),
             _ => label(codes.unwrap_or(node.types[0].dtype)),
         };
@@ -81,6 +85,7 @@ impl Kernel {
             precision,
             result: node.types[0].to_string(),
             nodes: node.origin.names().map(String::from).collect(),
+            modules: node.origin.modules.iter().map(|module| module.to_string()).collect(),
             rules: node.origin.rules.iter().map(|rule| rule.to_string()).collect(),
         }
     }
@@ -97,15 +102,44 @@ impl Report {
     pub fn new(model: &Model) -> Self {
         let kernels = kernels(&model.graph);
         let rules = kernels.iter().flat_map(|kernel| kernel.rules.clone()).counts().into_iter().collect();
-        Self { source_hash: model.source_hash.clone(), kernels, rules, not_fused: model.misses.clone() }
+        let accuracy = model.accuracy.clone().map(|accuracy| Accuracy { calibration: Default::default(), ..accuracy });
+        Self { source_hash: model.source_hash.clone(), kernels, rules, not_fused: model.misses.clone(), accuracy }
     }
 
     pub fn summary(&self) -> String {
         let nodes: HashSet<_> = self.kernels.iter().flat_map(|kernel| &kernel.nodes).collect();
-        let int8 = self.kernels.iter().filter(|kernel| kernel.precision == "int8").count();
+        let quantized = self
+            .kernels
+            .iter()
+            .filter(|kernel| ["int", "fp8", "hif8"].iter().any(|part| kernel.precision.contains(part)))
+            .count();
         let (kernels, missed) = (self.kernels.len(), self.not_fused.len());
-        format!("{kernels} kernels ({int8} in int8) cover {} ONNX nodes; fusions missed: {missed}", nodes.len())
+        let summary = format!(
+            "{kernels} kernels ({quantized} quantized) cover {} ONNX nodes; fusions missed: {missed}",
+            nodes.len()
+        );
+        [summary].into_iter().chain(self.accuracy.as_ref().map(measured)).join("\n\n")
     }
+}
+
+fn measured(accuracy: &Accuracy) -> String {
+    let Accuracy { min_snr, real_data, snr, widened, .. } = accuracy;
+    let mut lines = vec![];
+    if !snr.is_empty() {
+        lines.push(table(["output", "SNR dB"], &[1], snr.iter().map(|(name, db)| [name.clone(), format!("{db:.1}")])));
+    }
+    if !widened.is_empty() {
+        lines.push(format!(
+            "To reach {min_snr} dB, these went back to a wider type: {}.",
+            brief(widened).escape_debug()
+        ));
+    }
+    lines.push(match (snr.is_empty(), real_data) {
+        (true, _) => "The error was NOT MEASURED: no float output could be compared. Check with `qfuse verify`.",
+        (false, true) => "The error was measured on calibration data.",
+        (false, false) => "The error was measured on made-up inputs, not on real data. Give --calibration, or check with `qfuse verify`.",
+    }.into());
+    lines.join("\n")
 }
 
 fn brief(nodes: &[String]) -> String {
@@ -123,7 +157,7 @@ impl fmt::Display for Report {
                 kernel.op.clone(),
                 kernel.precision.clone(),
                 kernel.result.clone(),
-                brief(&kernel.nodes),
+                kernel.modules.first().map_or(String::new(), |module| format!("{module}: ")) + &brief(&kernel.nodes),
             ]
         };
         writeln!(

@@ -1,7 +1,8 @@
 //! Static FP8 scales for attention, from a JSON file or from calibration.
 
 use crate::attention::float_attention;
-use crate::observe::{Batch, channel_maxima};
+use crate::calibration::{Batches, stream};
+use crate::weights::largest;
 use anyhow::{Context, Result, bail, ensure};
 use itertools::Itertools;
 use qfuse_ir::fused::Attention;
@@ -78,18 +79,23 @@ impl Scales {
     }
 
     /// One scale for each tensor, which maps the largest magnitude seen, and a probability of 1, to the largest code.
-    pub fn measure(graph: &Graph, batches: impl Iterator<Item = Result<Batch>>, engine: &dyn Engine) -> Result<Self> {
-        let mut origins = vec![];
-        let maxima = channel_maxima(graph, batches, engine, |builder, node, operands| {
-            let Some(how) = float_attention(&graph[node].op) else { return Ok(vec![]) };
-            origins.push(graph[node].origin.clone());
-            how.views.iter().zip(operands.iter().flatten()).map(|(view, &source)| builder.view(view, source)).collect()
+    pub fn measure(graph: &Graph, batches: Batches, engine: &dyn Engine) -> Result<Self> {
+        let attentions = graph.nodes().filter(|&node| float_attention(&graph[node].op).is_some()).collect_vec();
+        let mut maxima = vec![0f32; 3 * attentions.len()];
+        let watch = |builder: &mut Builder, node: qfuse_ir::NodeId, operands: &[Option<Value>]| {
+            let views = float_attention(&graph[node].op).into_iter().flat_map(|how| &how.views);
+            views.zip(operands.iter().flatten()).map(|(view, &source)| builder.view(view, source)).collect()
+        };
+        stream(graph, batches, engine, watch, |_, watched, _| {
+            for (seen, tensor) in maxima.iter_mut().zip(watched) {
+                *seen = largest(&[*seen, largest(tensor.values().unwrap_or_default())]);
+                ensure!(seen.is_finite(), "it makes an activation NaN or infinite");
+            }
+            Ok(())
         })?;
         let scale = |largest: f32| Tensor::scalar((largest / Minifloat::E4M3FNUZ.largest).max(f32::MIN_POSITIVE));
-        let largest = maxima.iter().map(|channels| channels.iter().copied().fold(0.0, f32::max));
-        Ok(Self::Measured(
-            origins.into_iter().zip(largest.tuples().map(|(q, k, v)| [q, k, v, 1.0].map(scale))).collect(),
-        ))
+        let scales = maxima.into_iter().tuples().map(|(q, k, v)| [q, k, v, 1.0].map(scale));
+        Ok(Self::Measured(attentions.into_iter().map(|node| graph[node].origin.clone()).zip(scales).collect()))
     }
 
     pub(crate) fn check_names(&self, graph: &Graph) -> Result<()> {

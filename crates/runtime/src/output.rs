@@ -69,7 +69,9 @@ impl Output<'_> {
     pub fn into_tensor(self) -> Tensor {
         match self {
             Self::Borrowed(view) => view.to_tensor(),
-            Self::Leased(lease) => Tensor::from_owner(lease.dtype, &lease.shape.clone(), lease).expect("a lease fills its shape"),
+            Self::Leased(lease) => {
+                Tensor::from_owner(lease.dtype, &lease.shape.clone(), lease).expect("a lease fills its shape")
+            }
         }
     }
 }

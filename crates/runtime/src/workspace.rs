@@ -27,7 +27,12 @@ pub(crate) struct Workspace {
 
 impl Workspace {
     pub fn new(program: &Program, threads: &Threads) -> Self {
-        Self { arena: Arena::new(program), team: Team::new(threads), returned: Arc::new(Mutex::new((vec![], 2 * program.outputs.len()))), leased: vec![] }
+        Self {
+            arena: Arena::new(program),
+            team: Team::new(threads),
+            returned: Arc::new(Mutex::new((vec![], 2 * program.outputs.len()))),
+            leased: vec![],
+        }
     }
 
     /// A value's shape in the last call.
@@ -50,7 +55,8 @@ impl Workspace {
         for (&value, &is_alone) in plan.outputs.iter().zip(&plan.alone) {
             let (dtype, Size { shape, bytes, .. }) = (program.types[value].dtype, &values.sizes[value]);
             let slot = if let (Place::Slot(slot), true) = (plan.places[value], is_alone) { Some(slot) } else { None };
-            let lease = slot.and_then(|slot| Lease::new(dtype, shape, &mut values.slots[slot], Arc::downgrade(&self.returned)));
+            let lease =
+                slot.and_then(|slot| Lease::new(dtype, shape, &mut values.slots[slot], Arc::downgrade(&self.returned)));
             self.leased.extend(slot.filter(|_| lease.is_some()).map(|slot| (slot, *bytes)));
             take(lease.map_or_else(|| Output::Borrowed(values.view(&run, value)), Output::Leased));
         }

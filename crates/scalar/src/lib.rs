@@ -15,3 +15,8 @@ pub use products::{Bend, BlockFormat, Code, Products, Role};
 
 /// An `f32` attribute that can be hashed and compared.
 pub type Real = ordered_float::OrderedFloat<f32>;
+
+/// How many channels the Hadamard rotation mixes.
+pub const ROTATION_BLOCK: usize = 64;
+/// How many 4-bit weights along the summed axis share a multiplier.
+pub const NIBBLE_GROUP: usize = 32;

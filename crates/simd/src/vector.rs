@@ -176,6 +176,12 @@ impl<S: Simd> Vector<S> {
         self.simd.store(self.registers[0], cast_slice_mut(values));
     }
 
+    /// Swaps lane `i` with lane `i ^ distance`.
+    #[inline(always)]
+    pub fn swap_lanes(self, distance: usize) -> Self {
+        Self { registers: [self.simd.swap_lanes(self.registers[0], distance)], ..self }
+    }
+
     /// The first lane, read as `T`.
     #[inline(always)]
     pub fn first<T: Pod>(self) -> T {

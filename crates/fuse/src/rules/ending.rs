@@ -25,6 +25,7 @@ fn endings(name: &'static str, producers: &[(&str, usize)], floats: &str) -> Vec
         let x = floats.replace("{}", &format!("({producer} ?how {})", operands.join(" ")));
         let quantizers = [
             (format!("(quantize-tokens {x} ?first)"), Some(Ending::PerToken)),
+            (format!("(quantize-rotated {x} ?first)"), Some(Ending::Rotated)),
             (format!("(quantize-symmetric {x} ?first)"), Some(Ending::Symmetric)),
             (format!("(dynamic-quantize {x})"), Some(Ending::Dynamic)),
             (format!("(quantize ?to {x} ?first ?second)"), None),

@@ -100,23 +100,36 @@ impl Builder<'_> {
 
     fn linear(&mut self, how: &Linear, operands: &[Option<Value>]) -> Result<Value> {
         let [x, mut weights] = present(operands)?;
-        let (mut y, mut scales) = (x, [operands[4], operands[6]]);
+        let (mut y, mut scales, mut weight_zeros) = (x, [operands[4], operands[6]], operands[7]);
         if how.form == Form::Blocks {
             let rows = self.add(Op::Dequantize, &[Some(x), operands[4]])?[0];
             let (columns, last) =
                 (self.add(Op::Dequantize, &[Some(weights), operands[6], operands[7]])?[0], self.rank(x)? - 2);
             y = self.regroup(rows, (0..last).map(|axis| axis..axis + 1).chain(std::iter::once(last..last + 2)))?;
             (weights, scales) = (self.regroup(columns, [0..2, 2..3])?, [None; 2]);
-        } else if how.form == Form::Transposed {
+        } else if let (Form::Nibbles, Some(multipliers)) =
+            (how.form, weight_zeros.take_if(|_| how.form == Form::Nibbles))
+        {
+            let parts =
+                [self.size_of(multipliers, 0..1)?, self.sizes([crate::NIBBLE_GROUP])?, self.size_of(weights, 1..2)?];
+            let factors = [self.reshape(weights, &parts)?, self.regroup(multipliers, [0..1, 0..0, 1..2])?];
+            let [codes, multipliers] = factors.map(|factor| self.cast(factor, crate::DType::I8));
+            let products = self.binary(Mul, codes?, multipliers?)?;
+            weights = self.regroup(products, [0..2, 2..3])?;
+        } else if self[x].dtype == crate::DType::E4M3 {
+            (y, weights) = (self.cast(x, F32)?, self.cast(weights, F32)?);
+        }
+        if how.form == Form::Transposed {
             weights = self.swap_axes(weights, 2, 1)?;
         }
         y = match (how.form, self[y].dtype) {
             (Form::Convolution(convolution), _) => {
-                let sums = self.add(Op::Convolve(convolution), &[Some(y), Some(weights), operands[5], operands[7]])?[0];
+                let sums =
+                    self.add(Op::Convolve(convolution), &[Some(y), Some(weights), operands[5], weight_zeros])?[0];
                 self.cast(sums, F32)?
             }
             (_, F32) => self.apply(Op::Matmul, &[y, weights])?,
-            _ => self.integer_product(y, weights, operands[5], operands[7])?,
+            _ => self.integer_product(y, weights, operands[5], weight_zeros)?,
         };
         for (op, operand) in [(Mul, scales[0]), (Mul, scales[1]), (Add, operands[2])] {
             y = self.maybe(op, y, operand)?;

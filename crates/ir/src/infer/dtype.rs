@@ -144,7 +144,7 @@ pub(super) fn dtypes(op: &Op, operands: &[Option<DType>]) -> Result<Vec<DType>> 
         Op::Dequantize => of
             .optional([2], of.such_that(0, |codes| codes == I32 || codes.code_range().is_some())?)
             .and(of.exactly(1, F32))?,
-        Op::DynamicQuantize | Op::QuantizeTokens => {
+        Op::DynamicQuantize | Op::QuantizeTokens | Op::QuantizeRotated => {
             return of.exactly(0, F32).and(of.optional(1..operands.len(), F32)).and(Ok(vec![U8, F32, U8]));
         }
         Op::QuantizeSymmetric => return of.exactly(0, F32).and(of.optional([1], F32)).and(Ok(vec![I8, F32])),
@@ -184,8 +184,14 @@ pub(super) fn dtypes(op: &Op, operands: &[Option<DType>]) -> Result<Vec<DType>> 
             if how.form == Form::Blocks {
                 of.exactly(4, F32).and(of.exactly(6, F32)).and(of.absent(5..6))?;
             }
-            if of.any(0)? == F32 {
+            if how.form == Form::Nibbles {
+                [(0, U8), (1, DType::I4), (5, U8), (6, F32), (7, U8)]
+                    .into_iter()
+                    .try_for_each(|(index, dtype)| of.exactly(index, dtype).map(drop))?;
+            } else if of.any(0)? == F32 {
                 of.exactly(1, F32).and(of.absent(4..8))?;
+            } else if of.any(0)? == DType::E4M3 && how.form != Form::Blocks {
+                of.exactly(1, DType::E4M3).and(of.absent(5..6)).and(of.absent(7..8))?;
             } else {
                 dtypes(&Op::MatmulInteger, &[0, 1, 5, 7].map(|index| operands[index]))?;
             }

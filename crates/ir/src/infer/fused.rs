@@ -105,6 +105,13 @@ pub(super) fn linear(form: Form, x: &[Dim], weights: &[Dim], operands: &[Option<
     };
     let shape = match (form, weights) {
         (Form::Matrix, _) => matmul(x, weights)?,
+        (Form::Nibbles, [depth, columns]) => {
+            let groups = depth.divided_by(&crate::NIBBLE_GROUP.into()).context("its rows are not whole groups")?;
+            operands[7].map_or(Ok(()), |multipliers| {
+                agree_all(multipliers.shape, &[groups, columns.clone()], "the multipliers")
+            })?;
+            matmul(x, weights)?
+        }
         (Form::Transposed, [columns, depth]) => matmul(x, &[depth.clone(), columns.clone()])?,
         (Form::Convolution(how), _) => how.over(x, weights)?,
         (Form::Blocks, [blocks, _, columns]) if blocks.size() > Some(0) => {
@@ -124,7 +131,9 @@ pub(super) fn linear(form: Form, x: &[Dim], weights: &[Dim], operands: &[Option<
     if form != Form::Blocks {
         let rows = if let Form::Convolution(_) = form { per_image(x) } else { joined(rows, [&ONE]) };
         each([4, 5], &|scales| fits_within(scales.shape, &rows, "an activation scale"))?;
-        each([6, 7], &|scales| per_column(Some(scales), columns, "a weight scale"))?;
+        each([6, if form == Form::Nibbles { 6 } else { 7 }], &|scales| {
+            per_column(Some(scales), columns, "a weight scale")
+        })?;
     }
     per_column(operands[2], columns, "the bias")?;
     operands[3].map_or(Ok(()), |residual| agree_all(residual.shape, &shape, "the residual"))?;

@@ -82,6 +82,8 @@ pub fn slice_bounds(size: &Dim, start: &Dim, end: &Dim, step: i64) -> (Dim, Dim)
         Some(far) if far <= -i64::from(i32::MAX) => Dim::Fixed(0),
         Some(back @ ..0) => size - &size.smaller(&(-back).into()),
         _ if at.never_negative() => size.smaller(at),
+        // Counting back by another size is left open: when that size is 0, it counts from the front.
+        _ if (size + at).is(0) => Dim::Fixed(0),
         _ => Dim::Unknown,
     };
     let (start, end) = (clamped(start), clamped(end));
@@ -200,11 +202,13 @@ pub fn shapes(op: &Op, operands: &[Option<Known>]) -> Result<Option<Shapes>> {
             shape
         }
         Op::DynamicQuantize => return Ok(Some(smallvec![x.into(), Shape::new(), Shape::new()])),
-        Op::QuantizeTokens | Op::QuantizeSymmetric => {
+        Op::QuantizeTokens | Op::QuantizeRotated | Op::QuantizeSymmetric => {
             let (width, tokens) = split_last(x)?;
             per_column(operands[1], width, "the smoothing")?;
+            let has_whole_blocks = width.size().is_none_or(|width| width.is_multiple_of(crate::ROTATION_BLOCK));
+            ensure!(has_whole_blocks || *op != Op::QuantizeRotated, "its rows are not whole blocks");
             let mut results: Shapes = smallvec![x.into(), joined(tokens, [&ONE])];
-            results.extend((*op == Op::QuantizeTokens).then(|| results[1].clone()));
+            results.extend((*op != Op::QuantizeSymmetric).then(|| results[1].clone()));
             return Ok(Some(results));
         }
         Op::Lookup => lookup(operands)?,

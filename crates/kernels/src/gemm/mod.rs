@@ -2,9 +2,11 @@
 //!
 //! All work on 32-bit [`Cell`]s of values that follow each other along the summed axis.
 
+mod nibbles;
 mod pack;
 mod tile;
 
+pub use nibbles::Nibbles;
 pub use pack::{Cell, Layout, Packed};
 
 use crate::{Isa, Matrix, MatrixMut};
@@ -59,6 +61,9 @@ pub struct Epilogue<'a> {
     pub bias: Option<&'a [f32]>,
     /// Adds to what the output holds.
     pub accumulate: bool,
+    /// Has all the columns of the packed matrix.
+    pub residual: Option<Matrix<'a, f32>>,
+    pub relu: bool,
 }
 
 /// The sum of a row of codes, less its zero point each.

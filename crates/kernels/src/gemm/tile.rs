@@ -19,7 +19,7 @@ pub(super) struct Panel {
     resumes: bool,
     finishes: bool,
     keep_integers: bool,
-    accumulates: bool,
+    relu: bool,
     left: *const u8,
     left_stride: usize,
     right: *const u32,
@@ -33,6 +33,8 @@ pub(super) struct Panel {
     column_zeros: *const i32,
     column_scales: *const f32,
     bias: *const f32,
+    /// Rows to add, with their stride: what the output holds, and the residual.
+    addends: [(*const f32, usize); 2],
 }
 
 #[inline(always)]
@@ -71,7 +73,7 @@ impl Panel {
             steps: steps.len(),
             resumes: steps.start > 0,
             finishes: steps.end == left_steps,
-            accumulates: epilogue.accumulate,
+            relu: epilogue.relu,
             keep_integers: epilogue.keep_integers,
             left: bytes.as_ptr().wrapping_add(4 * steps.start),
             left_stride,
@@ -84,6 +86,12 @@ impl Panel {
             row_scales: checked(epilogue.row_scales, 0..rows),
             column_zeros: checked(epilogue.column_zeros.map(|(zeros, _)| zeros), columns.clone()),
             column_scales: checked(epilogue.column_scales, columns.clone()),
+            addends: [
+                (if epilogue.accumulate { out } else { null() }, out_stride),
+                epilogue.residual.filter(|_| rows > 0).map_or((null(), 0), |residual| {
+                    (residual.data[columns.start..(rows - 1) * residual.stride + columns.end].as_ptr(), residual.stride)
+                }),
+            ],
             bias: checked(epilogue.bias, columns),
         }
     }
@@ -243,11 +251,17 @@ impl Panel {
                     each!(_r < 1, c < C, bias[c] = self.load::<S, C, _>(simd, self.bias, c));
                 }
                 each!(r < R, c < C, sums[r][c] = sums[r][c].mul_add(scales[c], bias[c]));
-                if self.accumulates {
-                    each!(r < R, c < C, {
-                        sums[r][c] =
-                            sums[r][c] + self.load::<S, C, _>(simd, self.out.add((row + r) * self.out_stride), c);
-                    });
+                for (addend, stride) in self.addends {
+                    if !addend.is_null() {
+                        each!(
+                            r < R,
+                            c < C,
+                            sums[r][c] = sums[r][c] + self.load::<S, C, _>(simd, addend.add((row + r) * stride), c)
+                        );
+                    }
+                }
+                if self.relu {
+                    each!(r < R, c < C, sums[r][c] = sums[r][c].at_least(0.0));
                 }
             }
             let (out, stride, last) = (self.out, self.out_stride, self.width::<S, C>(C - 1));

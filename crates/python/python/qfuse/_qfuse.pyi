@@ -1,4 +1,4 @@
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from os import PathLike
 from typing import Any, Literal, TypedDict
 
@@ -8,8 +8,10 @@ from typing_extensions import Unpack
 __version__: str
 
 class _Options(TypedDict, total=False):
-    quantize: Literal["int8"] | None
-    calibration: str | PathLike[str] | None
+    quantize: Literal["int8", "int4", "fp8"] | None
+    calibration: str | PathLike[str] | Iterable[Mapping[str, ArrayLike]] | None
+    min_snr: float | None
+    keep_float: str | Sequence[str] | None
     attention: Literal["float", "int8", "fp8", "fp8-block", "mxfp8", "hif8"] | None
     attention_scales: str | PathLike[str] | None
     no_fuse: bool
@@ -41,4 +43,4 @@ class InferenceSession:
     def run(self, output_names: Sequence[str] | None, input_feed: Mapping[str, ArrayLike]) -> list[NDArray[Any]]: ...
     def decoder(self) -> Decoder: ...
 
-def compile(source: str | PathLike[str], target: str | PathLike[str], **options: Unpack[_Options]) -> None: ...
+def compile(source: str | PathLike[str], target: str | PathLike[str], **options: Unpack[_Options]) -> dict[str, float]: ...

@@ -34,6 +34,7 @@ pub(super) trait Producer: Sync {
 #[derive(Clone, Copy)]
 pub(super) enum Quantizer<'a> {
     PerToken { smoothing: Option<&'a [f32]> },
+    Rotated { smoothing: Option<&'a [f32]> },
     Symmetric { smoothing: Option<&'a [f32]> },
     Coded(Affine),
 }
@@ -47,6 +48,7 @@ impl<'a> Quantizer<'a> {
         let floats = || operands[0].map(|view| cast_slice::<u8, f32>(view.bytes));
         match ending {
             Ending::PerToken => Some(Self::PerToken { smoothing: floats() }),
+            Ending::Rotated => Some(Self::Rotated { smoothing: floats() }),
             Ending::Symmetric => Some(Self::Symmetric { smoothing: floats() }),
             Ending::Static(dtype) => {
                 let zero = operands[1].map_or(0, |zero| integer_at(zero, 0) as i32);
@@ -66,10 +68,23 @@ impl<'a> Quantizer<'a> {
     }
 
     #[inline]
-    pub fn row(self, isa: Isa, values: &[f32], (codes, coding): &mut Codes, row: usize, ahead: Ahead) {
+    pub fn row(
+        self,
+        isa: Isa,
+        values: &[f32],
+        (codes, coding): &mut Codes,
+        row: usize,
+        ahead: Ahead,
+        scratch: &mut Scratch,
+    ) {
         match (self, coding) {
             (Self::PerToken { smoothing }, (Some(scales), Some(zeros))) => {
                 (scales.row(row)[0], zeros.row(row)[0]) = quantize::per_token(isa, values, smoothing, codes.row(row));
+            }
+            (Self::Rotated { smoothing }, (Some(scales), Some(zeros))) => {
+                let room = scratch.terms.take(values.len());
+                (scales.row(row)[0], zeros.row(row)[0]) =
+                    quantize::rotated(isa, values, smoothing, codes.row(row), room);
             }
             (Self::Symmetric { smoothing }, (Some(scales), _)) => {
                 scales.row(row)[0] = quantize::symmetric(isa, values, smoothing, codes.row(row), ahead);
@@ -104,10 +119,10 @@ fn second_pass(
         Quantizer::Coded(coding)
     });
     let mut codes = quantizer.outputs(results).expect("the plan places codes");
-    call.team.blocks(&mut codes, row_grid(call, values), |rows, _, mut codes, _| {
+    call.team.blocks(&mut codes, row_grid(call, values), |rows, _, mut codes, local| {
         for row in rows.clone() {
             let ahead = Ahead::new(cast_slice(values.row((row + 1).min(values.rows - 1))), values.columns);
-            quantizer.row(call.isa, values.row(row), &mut codes, row - rows.start, ahead);
+            quantizer.row(call.isa, values.row(row), &mut codes, row - rows.start, ahead, &mut local.scratch);
         }
     });
 }
@@ -142,7 +157,7 @@ pub(super) fn produce<P: Producer>(
 ) -> Result<()> {
     let (operands, outputs) = match ending {
         None => (0, 0),
-        Some(Ending::PerToken) => (1, 3),
+        Some(Ending::PerToken | Ending::Rotated) => (1, 3),
         Some(Ending::Symmetric) => (1, 2),
         Some(Ending::Static(_)) => (2, 1),
         Some(Ending::Dynamic) => (0, 3),
@@ -184,7 +199,7 @@ pub(super) fn produce<P: Producer>(
                 (out.row(row.min(held - 1)), [&mut sides.0, &mut sides.1].map(|side| Some(side.as_mut()?.row(row))));
             producer.row(rows.start + row, columns.start, values, sides, &mut local.scratch);
             if let Some((quantizer, codes)) = at_once.zip(codes.as_mut()) {
-                quantizer.row(call.isa, values, codes, row, producer.ahead(rows.start + row));
+                quantizer.row(call.isa, values, codes, row, producer.ahead(rows.start + row), &mut local.scratch);
             } else if ending == Some(Ending::Dynamic) {
                 seen = seen.union(Extent::of(call.isa, values));
             }

@@ -136,6 +136,7 @@ pub(crate) fn execute(op: &Op, call: &Call, results: &mut [Output], staging: &mu
         Op::Quantize(_) => elementwise::quantize(call, out),
         Op::DynamicQuantize => ending::alone(call, Ending::Dynamic, results),
         Op::QuantizeTokens => ending::alone(call, Ending::PerToken, results),
+        Op::QuantizeRotated => ending::alone(call, Ending::Rotated, results),
         Op::QuantizeSymmetric => ending::alone(call, Ending::Symmetric, results),
         Op::TwinNorm(how) => norm::twin(how, call, results)?,
         Op::Softmax => norm::softmax(call, out),

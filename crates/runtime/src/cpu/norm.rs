@@ -172,8 +172,8 @@ pub(super) fn twin(how: &fused::Norm, call: &Call, results: &mut [Output]) -> Re
             if rows.width > 0 {
                 rows.normalise(row, sum.as_mut().map(|sum| sum.row(index)), first, Some(second), &mut local.scratch);
             }
-            quantizers[0].row(call.isa, first, &mut codes.0, index, Ahead::default());
-            quantizers[1].row(call.isa, second, &mut codes.1, index, rows.ahead(row));
+            quantizers[0].row(call.isa, first, &mut codes.0, index, Ahead::default(), &mut local.scratch);
+            quantizers[1].row(call.isa, second, &mut codes.1, index, rows.ahead(row), &mut local.scratch);
         }
     });
     Ok(())

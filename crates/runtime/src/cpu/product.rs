@@ -9,10 +9,10 @@ use super::{Call, Output, matrix, rows_of};
 use anyhow::Result;
 use bytemuck::cast_slice;
 use qfuse_ir::fused::{Ending, Form, Linear};
-use qfuse_ir::{Binary, DType, TensorView, Unary};
+use qfuse_ir::{Affine, Binary, DType, TensorView, Unary};
 use qfuse_kernels::elementwise::{Domain, coarse_unary};
-use qfuse_kernels::gemm::{self, COLUMN_GRAIN, Epilogue, Layout, Left, Packed, ROW_GRAIN, centred_sum};
-use qfuse_kernels::{Buffer, Matrix, MatrixMut};
+use qfuse_kernels::gemm::{self, COLUMN_GRAIN, Epilogue, Layout, Left, Nibbles, Packed, ROW_GRAIN, centred_sum};
+use qfuse_kernels::{Buffer, Matrix, MatrixMut, codes};
 use std::ops::Range;
 
 /// The most rows in a task. Its left operand and a panel of weights then share the second-level cache.
@@ -26,7 +26,8 @@ const MOST_HELD_BYTES: usize = 400 << 10;
 pub(super) struct Scratch {
     packed: Buffer,
     left: Buffer,
-    column_zeros: Buffer,
+    /// Zero points, decoded rows or widened weights.
+    other: Buffer,
 }
 
 struct Product<'a> {
@@ -46,6 +47,8 @@ struct Product<'a> {
     blocks: usize,
     image: Option<Image<'a>>,
     epilogue: Epilogue<'a>,
+    /// What is left to do to each row after the epilogue: an activation, the residual, and another activation.
+    activations: [Option<Unary>; 2],
     coarse: bool,
     residual: Option<Matrix<'a, f32>>,
 }
@@ -69,6 +72,7 @@ impl<'a> Product<'a> {
     fn new(call: &'a Call<'a>, how: &'a Linear, shape: &[usize], zeros: [usize; 2]) -> Self {
         let (left, right, rows) = (call.operand(0), call.operand(1), all_but(shape, 1));
         let [row_zeros, column_zeros] = zeros.map(|index| call.operands.get(index).copied().flatten());
+        let column_zeros = column_zeros.filter(|_| how.form != Form::Nibbles);
         let (is_blocked, is_batched) = (how.form == Form::Blocks, how.form == Form::Matrix && right.shape.len() > 2);
         let matrices = all_but(if is_batched { shape } else { right.shape }, 2);
         Self {
@@ -88,6 +92,7 @@ impl<'a> Product<'a> {
                 None
             },
             epilogue: Epilogue::default(),
+            activations: [None; 2],
             coarse: false,
             residual: None,
         }
@@ -100,6 +105,12 @@ impl<'a> Product<'a> {
         let tasks = team.tasks_for((layout.cells() * self.blocks).saturating_mul(rows.max(ROW_GRAIN) * batches) / 32);
         let held =
             if ending.is_some() || self.blocks > 1 { MOST_HELD_BYTES / (4 * layout.columns).max(1) } else { MOST_ROWS };
+        // Patches are held too.
+        let held = if self.image.is_some() {
+            held.min(MOST_HELD_BYTES / (layout.depth * self.call.operand(0).dtype.size()).max(1))
+        } else {
+            held
+        };
         let (row_parts, column_parts) = if tasks == 1 || batches >= team.threads() {
             (rows.div_ceil(MOST_ROWS), 1)
         } else if rows >= ROWS_TO_OWN * team.threads() {
@@ -164,37 +175,56 @@ impl<'a> Product<'a> {
         (copy, stride)
     }
 
-    fn multiply(&self, part: &Part, packed: Packed, out: MatrixMut<f32>, [left_room, zero_room]: [&mut Buffer; 2]) {
+    fn multiply(&self, part: &Part, packed: Packed, out: MatrixMut<f32>, [left_room, room]: [&mut Buffer; 2]) {
         let (isa, dtype, height, depth) =
             (self.call.isa, self.call.operand(0).dtype, part.rows.len(), self.layout.depth);
         let (bytes, stride) = self.left(part, left_room);
-        if dtype == DType::F32 {
-            let floats = Left::Floats(Matrix::strided(cast_slice(bytes), height, depth, stride / 4));
-            return gemm::multiply(isa, floats, packed, part.columns.clone(), &self.epilogue, out);
-        }
         // Rounding the cuts to whole tiles can make a task a little taller than the most.
         const ROOM: usize = MOST_ROWS + ROW_GRAIN;
-        let (mut zeros, mut sums, mut scales) = ([0; ROOM], [0; ROOM], [0.0; ROOM]);
-        let (codes, column_zeros) = (Matrix::strided(bytes, height, depth, stride), self.column_zeros(part, zero_room));
+        let (mut zeros, mut sums, mut scales) = ([0; ROOM], [0; ROOM], [1.0; ROOM]);
         let block = if self.blocks > 1 { part.slice } else { 0 };
-        for (index, row) in part.rows.clone().enumerate() {
-            zeros[index] = (self.row_zero(row) ^ if dtype == DType::I8 { 0x80 } else { 0 }).into();
-            scales[index] =
-                self.row_scales.as_ref().map_or(1.0, |(scales, rows)| scales[rows.at(row) * self.blocks + block]);
-            if column_zeros.is_some() {
-                sums[index] = centred_sum(codes.row(index), zeros[index]);
-            }
+        if let Some((given, rows)) = &self.row_scales {
+            scales
+                .iter_mut()
+                .zip(part.rows.clone())
+                .for_each(|(scale, row)| *scale = given[rows.at(row) * self.blocks + block]);
         }
-        let epilogue = Epilogue {
-            row_zeros: Some(&zeros),
-            column_zeros: column_zeros.map(|zeros| (zeros, &sums[..])),
-            row_scales: Some(&scales),
+        let mut epilogue = Epilogue {
+            row_scales: (dtype != DType::F32).then_some(&scales),
             column_scales: self.epilogue.column_scales.map(|scales| &scales[block * self.layout.columns..]),
             bias: self.epilogue.bias.filter(|_| block == 0),
             accumulate: block > 0,
+            residual: self.epilogue.residual.map(|residual| residual.rows(part.rows.clone())),
             ..self.epilogue
         };
-        gemm::multiply(isa, Left::Codes(codes), packed, part.columns.clone(), &epilogue, out);
+        let (codes, columns) = (Matrix::strided(bytes, height, depth, stride), part.columns.clone());
+        let left = match dtype {
+            DType::F32 => Left::Floats(Matrix::strided(cast_slice(bytes), height, depth, stride / 4)),
+            DType::E4M3 => {
+                let (floats, plain) = (room.take::<f32>(height * depth), Affine { scale: 1.0, code: dtype.into() });
+                (0..height)
+                    .for_each(|row| codes::decode(isa, codes.row(row), plain, &mut floats[row * depth..][..depth]));
+                Left::Floats(Matrix::new(floats, height, depth))
+            }
+            _ => {
+                let flip = if dtype == DType::I8 { 0x80 } else { 0 };
+                zeros
+                    .iter_mut()
+                    .zip(part.rows.clone())
+                    .for_each(|(zero, row)| *zero = (self.row_zero(row) ^ flip).into());
+                epilogue.row_zeros = Some(&zeros);
+                if self.how.form == Form::Nibbles {
+                    return Nibbles { layout: self.layout, cells: packed.cells }
+                        .multiply(isa, codes, columns, &epilogue, out, room);
+                }
+                if let Some(column_zeros) = self.column_zeros(part, room) {
+                    (0..height).for_each(|row| sums[row] = centred_sum(codes.row(row), zeros[row]));
+                    epilogue.column_zeros = Some((column_zeros, &sums));
+                }
+                Left::Codes(codes)
+            }
+        };
+        gemm::multiply(isa, left, packed, columns, &epilogue, out);
     }
 
     fn activate(&self, activation: Option<Unary>, row: &mut [f32]) {
@@ -208,7 +238,7 @@ impl<'a> Product<'a> {
 
 impl Producer for Product<'_> {
     fn block(&self, rows: Range<usize>, columns: Range<usize>, mut out: MatrixMut<f32>, scratch: &mut super::Scratch) {
-        let (layout, Scratch { packed, left, column_zeros }) = (self.layout, &mut scratch.product);
+        let (layout, Scratch { packed, left, other }) = (self.layout, &mut scratch.product);
         let group_width = if let Form::Convolution(convolution) = self.how.form {
             layout.columns / convolution.groups
         } else {
@@ -233,18 +263,18 @@ impl Producer for Product<'_> {
                     &Part { rows: rows.clone(), columns: own, matrix, slice: group + block },
                     packed,
                     out,
-                    [left, column_zeros],
+                    [left, other],
                 );
             }
         }
     }
 
     fn row(&self, row: usize, first_column: usize, out: &mut [f32], _: Sides, _: &mut super::Scratch) {
-        self.activate(self.how.activation, out);
+        self.activate(self.activations[0], out);
         if let Some(residual) = self.residual {
             f32::binary(self.call.isa, Binary::Add, out, &residual.row(row)[first_column..]);
         }
-        self.activate(self.how.last_activation, out);
+        self.activate(self.activations[1], out);
     }
 }
 
@@ -258,12 +288,22 @@ pub(super) fn plain(form: Form, call: &Call, results: &mut [Output], staging: &m
 pub(super) fn linear(how: &Linear, call: &Call, results: &mut [Output], staging: &mut Buffer) -> Result<()> {
     let (shape, scale_axes) = (results[0].shape, if how.form == Form::Blocks { 2 } else { 1 });
     let per_row = |scales: TensorView| Strided::broadcast(all_but(scales.shape, scale_axes), all_but(shape, 1));
+    let mut epilogue = Epilogue { column_scales: call.floats(6), bias: call.floats(2), ..Epilogue::default() };
+    let (mut activations, mut residual) = ([how.activation, how.last_activation], call.operands[3].map(matrix));
+    // As much as the order allows is done while the sums are in registers.
+    if !matches!(how.form, Form::Blocks | Form::Nibbles) {
+        epilogue.residual = residual.take_if(|_| how.activation.is_none());
+        epilogue.relu = activations[usize::from(how.activation.is_none())]
+            .take_if(|activation| *activation == Unary::Relu)
+            .is_some();
+    }
     let product = Product {
         row_scales: call.floats(4).zip(call.operands[4].map(per_row)),
-        epilogue: Epilogue { column_scales: call.floats(6), bias: call.floats(2), ..Epilogue::default() },
+        epilogue,
+        activations,
         // Only qfuse's own rounding sees these floats.
-        coarse: how.ending == Some(Ending::PerToken) && results[0].bytes.is_none(),
-        residual: call.operands[3].map(matrix),
+        coarse: matches!(how.ending, Some(Ending::PerToken | Ending::Rotated)) && results[0].bytes.is_none(),
+        residual,
         ..Product::new(call, how, shape, [5, 7])
     };
     product.run(results, staging)

@@ -1,0 +1,96 @@
+//! Finds how much of the error each unit causes, by quantizing one at a time in an otherwise float model.
+
+use crate::compare::{Padding, Probe, noise, worst};
+use crate::plan::activations;
+use anyhow::{Context, Result};
+use qfuse_ir::fused::{Attention, Form, Linear};
+use qfuse_ir::{Binary, Builder, DType, Engine, Graph, NodeId, Op, Port, Products, Tensor, Type, Value, Values};
+use std::collections::HashMap;
+
+const SWITCH: &str = "\0unit";
+
+/// The noise over the signal in the worst output, for each unit that `quantized` builds a form of.
+/// One graph holds both forms of every unit and a switch, so the weights are packed once.
+pub(crate) fn each_alone(
+    graph: &Graph,
+    probes: &[Probe],
+    engine: &dyn Engine,
+    mut quantized: impl FnMut(&mut Builder, NodeId, &[Option<Value>]) -> Result<Option<Values>>,
+) -> Result<Vec<(NodeId, f64)>> {
+    let (mut builder, mut units) = (Builder::new(engine), vec![]);
+    let switch = builder.apply(Op::Input(Port { name: SWITCH.into(), ty: Type::new(DType::I64, [0usize; 0]) }), &[])?;
+    let switched = builder.rebuild(graph, |builder, node, operands| {
+        let exact = builder.add(graph[node].op.clone(), operands)?;
+        let Some(rounded) = quantized(builder, node, operands)? else { return Ok(exact) };
+        let is_on = builder.with_number(Binary::Equal, switch, units.len() as f32)?;
+        units.push(node);
+        rounded
+            .into_iter()
+            .zip(exact)
+            .map(|(rounded, exact)| builder.apply(Op::Where, &[is_on, rounded, exact]))
+            .collect()
+    })?;
+    let (run, padding) = (engine.prepare(&switched)?, Padding::new(graph));
+    let alone = |(index, node): (usize, NodeId)| {
+        let switch = [(SWITCH.to_string(), Tensor::scalar(index as i64))];
+        Ok((node, worst(&noise(&padding, probes, |feed| run(&[feed, &switch[..]].concat()))?)))
+    };
+    units.into_iter().enumerate().map(alone).collect()
+}
+
+/// The same for the quantized kernels of a compiled graph. They are put, with their very codes, into the recognised
+/// float graph in the place of the kernels that cover the same ONNX nodes.
+pub fn kernels_of(
+    compiled: &Graph,
+    float: &Graph,
+    probes: &[Probe],
+    engine: &dyn Engine,
+) -> Result<Vec<(NodeId, f64)>> {
+    let key = |graph: &Graph, node: NodeId| (std::mem::discriminant(&graph[node].op), graph[node].origin.nodes.clone());
+    let twins: HashMap<_, NodeId> = compiled.nodes().map(|node| (key(compiled, node), node)).collect();
+    each_alone(float, probes, engine, |builder, node, operands| {
+        let twin = twins.get(&key(float, node)).filter(|_| !float[node].origin.nodes.is_empty());
+        twin.map_or(Ok(None), |&twin| graft(builder, compiled, twin, &float[node].op, operands))
+    })
+}
+
+fn graft(
+    builder: &mut Builder,
+    compiled: &Graph,
+    twin: NodeId,
+    float: &Op,
+    operands: &[Option<Value>],
+) -> Result<Option<Values>> {
+    let (theirs, mut operands) = (compiled.operands(twin), operands.to_vec());
+    let copy = |builder: &mut Builder, value: Option<Value>| {
+        value.and_then(|value| compiled.constant(value)).map(|tensor| builder.tensor(tensor.clone())).transpose()
+    };
+    let is_coded = |position: usize| theirs[position].is_some_and(|value| compiled[value].dtype != DType::F32);
+    let (op, taken) = match (float, &compiled[twin].op) {
+        (Op::Attention(own), Op::Attention(how))
+            if own.products == Products::Float && how.products != Products::Float =>
+        {
+            (Op::Attention(Attention { products: how.products, ..own.clone() }), vec![4, 5, 6, 7])
+        }
+        (Op::Lookup, _) | (Op::Embed(_), _) => {
+            let tables = (0..theirs.len().min(12)).step_by(4).filter(|&table| is_coded(table));
+            (float.clone(), tables.flat_map(|table| [table, table + 2, table + 3]).collect())
+        }
+        (Op::Linear(own), Op::Linear(how)) if is_coded(0) && operands[4].is_none() && own.form != Form::Blocks => {
+            // The scales come straight from the quantizer, whose last operand is its smoothing.
+            let source = theirs[4].context("its codes have no scale")?.node;
+            let op = compiled[source].op.ending().map_or(compiled[source].op.clone(), |ending| ending.op());
+            let quantizer = matches!(op, Op::QuantizeTokens | Op::QuantizeRotated).then_some(op);
+            let smoothing =
+                copy(builder, compiled.operands(source).last().copied().flatten().filter(|_| quantizer.is_some()))?;
+            let tokens = activations(builder, operands[0].context("it has no input")?, own.form, quantizer, smoothing)?;
+            [0, 4, 5].into_iter().zip(tokens).for_each(|(position, value)| operands[position] = Some(value));
+            (Op::Linear(Linear { form: how.form, ..own.clone() }), vec![1, 6, 7])
+        }
+        _ => return Ok(None),
+    };
+    for &position in &taken {
+        operands[position] = copy(builder, theirs[position])?;
+    }
+    (!taken.is_empty()).then(|| builder.add(op, &operands)).transpose()
+}

@@ -1,0 +1,240 @@
+//! Finds the cheapest plan whose measured error is within the budget.
+
+use crate::calibration::{Batches, fingerprint, stream};
+use crate::coding::{Seen, choose};
+use crate::compare::{Noise, Padding, Probe, noise, worst};
+use crate::plan::{Coding, Plan, Precision};
+use crate::units::{Layer, work};
+use crate::{Scheme, attention, blame};
+use anyhow::{Context, Result, ensure};
+use indexmap::IndexMap;
+use itertools::Itertools;
+use qfuse_ir::fused::Form;
+use qfuse_ir::{Accuracy, Engine, Graph, NodeId, Tensor, Value};
+use std::collections::BTreeSet;
+
+/// The float outputs of the first pieces are kept, up to these limits, to measure each plan against.
+const MOST_PROBES: usize = 24;
+const MOST_PROBE_BYTES: usize = 192 << 20;
+/// Finding each unit's share takes a run for each, so it uses only about this many rows of output.
+const BLAME_ROWS: usize = 24;
+/// One piece in this many is kept from the fitting of 4-bit weights.
+const HELD_OUT: usize = 6;
+const MOST_FINGERPRINTS: usize = 4096;
+/// 8-bit weights have about this share of the noise of 4-bit ones.
+const WIDENED_NOISE: f64 = 0.05;
+
+/// A model with less noise than this (35 dB) is not slowed down to lessen it, unless the budget demands that.
+const NOT_WORTH_ROTATING: f64 = 3.16e-4;
+
+pub struct Settings<'a> {
+    pub precision: Precision,
+    /// The least signal-to-noise ratio of any float output, in decibels.
+    pub min_snr: f64,
+    /// Nodes whose name or module path matches one of these stay in float.
+    pub keep_float: &'a [String],
+    /// Whether attentions are quantized within the budget too.
+    pub plans_attention: bool,
+    /// What all float attentions get once the plan is made. It is measured, but outside the budget.
+    pub forced_attention: Option<&'a Scheme>,
+    /// Whether the batches are real data. Made-up ones only check the plan; no coding is fitted to them.
+    pub real_data: bool,
+}
+
+#[derive(Default)]
+struct Evidence {
+    probes: Vec<Probe>,
+    activations: IndexMap<Value, Seen>,
+    fingerprints: BTreeSet<u64>,
+}
+
+fn gather(plan: &Plan, settings: &Settings, batches: Batches) -> Result<Evidence> {
+    let (graph, padding, mut evidence) = (plan.graph, Padding::new(plan.graph), Evidence::default());
+    let layers = plan.precisions.keys().sorted().filter_map(|&node| Some((node, Layer::at(graph, node)?)));
+    let fits_codings = settings.real_data && settings.precision != Precision::Fp8;
+    let watched = layers.filter(|_| fits_codings).unique_by(|(_, layer)| layer.input).collect_vec();
+    let is_narrow = settings.precision == Precision::Int4;
+    let (room, mut kept_bytes, mut pieces) = (if is_narrow { 4096 } else { 256 }, 0, 0);
+    stream(
+        graph,
+        batches,
+        plan.engine,
+        |_, node, operands| {
+            Ok(watched
+                .binary_search_by_key(&node, |(own, _)| *own)
+                .ok()
+                .and_then(|_| operands[0])
+                .into_iter()
+                .collect())
+        },
+        |feed, activations, outputs| {
+            pieces += 1;
+            // 4-bit weights are fitted so closely to their sample that only other data shows their error.
+            let holds_out = is_narrow && fits_codings && pieces >= HELD_OUT;
+            let is_held_out = holds_out && pieces % HELD_OUT == 0;
+            if is_held_out && pieces == HELD_OUT {
+                (evidence.probes, kept_bytes) = (vec![], 0);
+            }
+            for ((_, layer), x) in watched.iter().zip(activations).filter(|_| !is_held_out) {
+                let is_image = graph
+                    .readers(layer.input)
+                    .any(|(reader, _)| Layer::at(graph, reader).is_some_and(|layer| layer.form != Form::Matrix));
+                evidence.activations.entry(layer.input).or_default().observe(
+                    x,
+                    &padding.real_rows(feed, x.shape()),
+                    is_image,
+                    room,
+                )?;
+            }
+            if is_held_out == holds_out && evidence.probes.len() < MOST_PROBES && kept_bytes < MOST_PROBE_BYTES {
+                kept_bytes += outputs.iter().map(|output| output.bytes().len()).sum::<usize>();
+                evidence.probes.push(Probe { feed: feed.clone(), outputs: outputs.to_vec() });
+            }
+            let room = if settings.real_data { MOST_FINGERPRINTS - evidence.fingerprints.len() } else { 0 };
+            evidence.fingerprints.extend(fingerprint(graph, feed).into_iter().take(room));
+            Ok(())
+        },
+    )?;
+    Ok(evidence)
+}
+
+fn keep_float(plan: &mut Plan, pattern: &str) -> Result<()> {
+    let glob = glob::Pattern::new(&format!("*{}*", pattern.trim_matches('*')))
+        .with_context(|| format!("the pattern '{pattern}' is not valid"))?;
+    let graph = plan.graph;
+    let matches = |node: NodeId| graph[node].origin.labels().any(|label| glob.matches(label));
+    let has_inside = |node: NodeId| {
+        graph[node]
+            .op
+            .bodies()
+            .iter()
+            .any(|body| body.nodes().any(|inner| body[inner].origin.labels().any(|label| glob.matches(label))))
+    };
+    ensure!(
+        graph.nodes().any(|node| matches(node) || has_inside(node)),
+        "no node or module matches the pattern '{pattern}'"
+    );
+    plan.precisions.retain(|&node, _| !matches(node) && !has_inside(node));
+    Ok(())
+}
+
+/// Moves units to the next wider type until `measure`, which gives noise over signal, is within `allowed`.
+fn fall_back(
+    plan: &mut Plan,
+    probes: &[Probe],
+    allowed: f64,
+    mut noise: f64,
+    measure: impl Fn(&Plan) -> Result<f64>,
+) -> Result<()> {
+    let rows = |probe: &Probe| {
+        probe
+            .outputs
+            .first()
+            .map_or(1, |output| output.count() / output.shape().last().map_or(1, |&width| width.max(1)))
+    };
+    let enough = probes
+        .iter()
+        .scan(0, |seen, probe| (std::mem::replace(seen, *seen + rows(probe)) < BLAME_ROWS).then_some(()))
+        .take(3)
+        .count();
+    let mut shares = blame::each_alone(plan.graph, &probes[..enough], plan.engine, |builder, node, operands| {
+        plan.precisions.get(&node).map(|&precision| plan.unit(builder, node, operands, precision)).transpose()
+    })?;
+    let (graph, inputs) = (plan.graph, &probes[0].feed);
+    let symbols = |name: &str| {
+        graph.inputs().find_map(|(_, port)| {
+            let axis = port
+                .ty
+                .shape
+                .as_ref()?
+                .iter()
+                .position(|size| size.as_symbol().is_some_and(|symbol| &**symbol == name))?;
+            Some(inputs.iter().find(|(input, _)| *input == port.name)?.1.shape()[axis] as i64)
+        })
+    };
+    while noise > allowed && !plan.precisions.is_empty() {
+        let total = |shares: &[(NodeId, f64)]| shares.iter().map(|(_, share)| share.min(1e6)).sum::<f64>();
+        // Errors do not simply add, so the plan is measured again after each fourfold drop that they promise.
+        let goal = total(&shares) * (0.97 * allowed / noise).max(0.25);
+        loop {
+            let is_narrow =
+                |node: NodeId| plan.precisions[&node] == Precision::Int4 && Layer::at(graph, node).is_some();
+            let gain = |&(node, share): &(NodeId, f64)| {
+                share / work(graph, node, &symbols) * if is_narrow(node) { 6.0 } else { 1.0 }
+            };
+            let Some(index) = shares.iter().position_max_by(|a, b| gain(a).total_cmp(&gain(b))) else { break };
+            if is_narrow(shares[index].0) {
+                plan.precisions.insert(shares[index].0, Precision::Int8);
+                shares[index].1 *= WIDENED_NOISE;
+            } else {
+                plan.precisions.remove(&shares.remove(index).0);
+            }
+            if total(&shares) <= goal {
+                break;
+            }
+        }
+        noise = measure(plan)?;
+    }
+    Ok(())
+}
+
+/// Takes a graph in which layers and attentions have been recognised. Without batches the plan goes unchecked.
+pub fn quantize(
+    graph: &Graph,
+    settings: &Settings,
+    batches: Option<Batches>,
+    engine: &dyn Engine,
+) -> Result<(Graph, Accuracy)> {
+    let mut plan = Plan::new(graph, settings.precision, settings.plans_attention, engine);
+    settings.keep_float.iter().try_for_each(|pattern| keep_float(&mut plan, pattern))?;
+    let planned = plan.precisions.clone();
+    let Evidence { probes, activations, fingerprints } =
+        batches.map(|batches| gather(&plan, settings, batches)).transpose()?.unwrap_or_default();
+    let readers =
+        planned.keys().sorted().filter_map(|&node| Layer::at(graph, node)).into_group_map_by(|layer| layer.input);
+    let mut codings: Vec<(Value, [Coding; 2], Tensor)> = vec![];
+    for (x, (channels, sample)) in activations.into_iter().filter_map(|(x, seen)| Some((x, seen.into_parts()?))) {
+        codings.push((x, choose(&readers[&x], &channels, &sample, settings.precision, engine)?, sample));
+    }
+    plan.samples = codings
+        .iter()
+        .filter(|(.., sample)| sample.shape().len() == 2)
+        .map(|(x, _, sample)| (*x, sample.clone()))
+        .collect();
+
+    let padding = Padding::new(graph);
+    let noises = |graph: &Graph| -> Result<Vec<Noise>> {
+        let run = engine.prepare(graph)?;
+        noise(&padding, &probes, |feed| run(feed))
+    };
+    let measure = |plan: &Plan| Ok(worst(&noises(&plan.apply()?)?));
+    let (allowed, mut noise) = (10f64.powf(-settings.min_snr / 10.0), f64::INFINITY);
+    // Rotation is tried only if the model needs it, except that it is always worth its time for 4-bit weights.
+    for tier in (0..2).skip(usize::from(codings.is_empty() || settings.precision == Precision::Int4)) {
+        if noise > allowed.min(NOT_WORTH_ROTATING) {
+            plan.codings = codings.iter().map(|(x, codings, _)| (*x, codings[tier].clone())).collect();
+            noise = measure(&plan)?;
+        }
+    }
+    if noise > allowed {
+        fall_back(&mut plan, &probes, allowed, noise, measure)?;
+    }
+
+    let quantized = plan.apply()?;
+    let quantized =
+        settings.forced_attention.map_or(Ok(quantized.clone()), |scheme| attention(&quantized, scheme, engine))?;
+    let floats = graph.outputs.iter().zip(noises(&quantized)?).filter(|((_, value), _)| graph[*value].dtype.is_float());
+    let widened = planned
+        .iter()
+        .filter(|(node, precision)| plan.precisions.get(node) != Some(precision))
+        .map(|(node, _)| *node)
+        .sorted();
+    let accuracy = Accuracy {
+        min_snr: settings.min_snr,
+        real_data: settings.real_data,
+        snr: floats.map(|((name, _), noise)| (name.clone(), noise.db())).collect(),
+        widened: widened.map(|node| graph[node].origin.title()).collect(),
+        calibration: fingerprints,
+    };
+    Ok((quantized, accuracy))
+}

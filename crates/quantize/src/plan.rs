@@ -1,0 +1,194 @@
+//! What precision each unit has and how each activation is coded, and the graph that follows from that.
+
+use crate::attention::float_attention;
+use crate::units::{Layer, smallest_table, tables, units};
+use crate::{nibbles, weights};
+use anyhow::{Context, Result};
+use qfuse_ir::fused::{Attention, Form, Linear};
+use qfuse_ir::{Binary, BlockFormat, Builder, DType, Engine, Graph, Minifloat, NodeId, Op, Products, Reduction};
+use qfuse_ir::{NIBBLE_GROUP, ROTATION_BLOCK, Tensor, Unary, Value, Values};
+use std::{cell::RefCell, collections::HashMap};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Precision {
+    Int4,
+    Int8,
+    Fp8,
+}
+
+/// What is done to an activation before it is rounded, and undone in the weights of all layers that read it.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub(crate) struct Coding {
+    pub smoothing: Option<Tensor>,
+    pub rotates: bool,
+}
+
+impl Coding {
+    /// The safest coding that needs no data.
+    pub fn blind(layer: Layer) -> Self {
+        Self { smoothing: None, rotates: layer.channels().is_multiple_of(ROTATION_BLOCK) }
+    }
+}
+
+/// Float weights, their coding unless they are a table, and their precision.
+type Source = (Tensor, Option<Coding>, Precision);
+
+pub(crate) struct Plan<'a> {
+    pub graph: &'a Graph,
+    pub engine: &'a dyn Engine,
+    /// Units that are not here stay in float.
+    pub precisions: HashMap<NodeId, Precision>,
+    /// Activations that are not here get [`Coding::blind`].
+    pub codings: HashMap<Value, Coding>,
+    /// Rows of each activation, from which 4-bit weights make up for their rounding.
+    pub samples: HashMap<Value, Tensor>,
+    pub quantizes_attention: bool,
+    smallest_table: usize,
+    /// Each is made once, so shared weights stay shared.
+    codes: RefCell<HashMap<Source, Vec<Tensor>>>,
+}
+
+impl<'a> Plan<'a> {
+    /// All units in one precision.
+    pub fn new(graph: &'a Graph, precision: Precision, quantizes_attention: bool, engine: &'a dyn Engine) -> Self {
+        let precisions = units(graph, quantizes_attention).into_iter().map(|node| (node, precision)).collect();
+        let (codings, samples, codes) = Default::default();
+        Self {
+            graph,
+            engine,
+            precisions,
+            codings,
+            samples,
+            quantizes_attention,
+            smallest_table: smallest_table(graph),
+            codes,
+        }
+    }
+
+    pub fn apply(&self) -> Result<Graph> {
+        Builder::new(self.engine).rebuild(self.graph, |builder, node, operands| match self.precisions.get(&node) {
+            Some(&precision) => self.unit(builder, node, operands, precision),
+            None => builder.add(self.graph[node].op.clone(), operands),
+        })
+    }
+
+    /// Builds one unit's quantized form.
+    pub fn unit(
+        &self,
+        builder: &mut Builder,
+        node: NodeId,
+        operands: &[Option<Value>],
+        precision: Precision,
+    ) -> Result<Values> {
+        let nested = |body: &Graph| Plan::new(body, precision, self.quantizes_attention, self.engine).apply();
+        let (mut op, mut operands) = (self.graph[node].op.map_graphs(nested)?, operands.to_vec());
+        if let Some(how) = float_attention(&op) {
+            let blocks =
+                Products::Blocks { format: BlockFormat::Fp8, p_scale: BlockFormat::Fp8.default_p_scale().into() };
+            op = Op::Attention(Attention {
+                products: if precision == Precision::Fp8 { blocks } else { Products::Int8 },
+                ..how.clone()
+            });
+        }
+        for (position, table) in tables(self.graph, node, self.smallest_table) {
+            let coded = self.coded(builder, (table.clone(), None, Precision::Int8), || weights::by_row(table))?;
+            (operands[position], operands[position + 2]) = (Some(coded[0]), Some(coded[1]));
+        }
+        match (Layer::at(self.graph, node), op) {
+            (Some(layer), Op::Linear(how)) => {
+                let coding = self.codings.get(&layer.input).cloned().unwrap_or_else(|| Coding::blind(layer));
+                self.layer(builder, layer, how, operands, coding, precision)
+            }
+            (_, op) => builder.add(op, &operands),
+        }
+    }
+
+    pub fn layer(
+        &self,
+        builder: &mut Builder,
+        layer: Layer,
+        mut how: Linear,
+        mut operands: Vec<Option<Value>>,
+        mut coding: Coding,
+        mut precision: Precision,
+    ) -> Result<Values> {
+        let fits_nibbles = layer.form == Form::Matrix && layer.channels().is_multiple_of(NIBBLE_GROUP);
+        if precision == Precision::Int4 && !fits_nibbles {
+            precision = Precision::Int8;
+        }
+        if precision == Precision::Fp8 {
+            // Floating-point codes have the same relative error at every size.
+            coding = Coding::default();
+        }
+        let coded = self.coded(builder, (layer.weights.clone(), Some(coding.clone()), precision), || {
+            let floats = weights::undoing(layer.weights, &coding);
+            match precision {
+                Precision::Int4 => nibbles::quantize(&floats, self.samples.get(&layer.input), &coding, self.engine),
+                Precision::Int8 => weights::by_column(&floats, DType::I8),
+                Precision::Fp8 => weights::by_column(&floats, DType::E4M3),
+            }
+        })?;
+        let smoothing = coding.smoothing.map(|smoothing| builder.tensor(smoothing)).transpose()?;
+        let quantizer = match (precision, coding.rotates) {
+            (Precision::Fp8, _) => None,
+            (_, true) => Some(Op::QuantizeRotated),
+            (_, false) => Some(Op::QuantizeTokens),
+        };
+        let tokens = activations(builder, operands[0].context("it has no input")?, layer.form, quantizer, smoothing)?;
+        for (positions, values) in [([0, 4, 5], &tokens), ([1, 6, 7], &coded)] {
+            positions.into_iter().zip(values).for_each(|(position, &value)| operands[position] = Some(value));
+        }
+        if precision == Precision::Int4 {
+            how.form = Form::Nibbles;
+        }
+        builder.add(Op::Linear(how), &operands)
+    }
+
+    fn coded(
+        &self,
+        builder: &mut Builder,
+        source: Source,
+        make: impl FnOnce() -> Result<Vec<Tensor>>,
+    ) -> Result<Values> {
+        let known = self.codes.borrow().get(&source).cloned();
+        let tensors = known.map_or_else(make, Ok)?;
+        source.0.release_pages();
+        self.codes.borrow_mut().insert(source, tensors.clone());
+        tensors.into_iter().map(|tensor| builder.tensor(tensor)).collect()
+    }
+}
+
+/// Codes, scales and any zero points of a layer's input, by `quantizer`, or in e4m3 without one.
+pub(crate) fn activations(
+    builder: &mut Builder,
+    x: Value,
+    form: Form,
+    quantizer: Option<Op>,
+    smoothing: Option<Value>,
+) -> Result<Values> {
+    let (origin, mut tokens) = (std::mem::take(&mut builder.origin), x);
+    if let Form::Convolution(_) = form {
+        // A window sums over several pixels, so a whole image is one token.
+        let rank = builder.rank(x)?;
+        tokens = builder.regroup(
+            x,
+            std::iter::once(0..1).chain(std::iter::repeat_n(0..0, rank - 2)).chain(std::iter::once(1..rank)),
+        )?;
+    }
+    let mut coded = match quantizer {
+        Some(op) => builder.add(op, &[Some(tokens), smoothing])?,
+        None => {
+            let sizes = builder.unary(Unary::Abs, tokens)?;
+            let largest = builder.reduce(Reduction::Max, sizes, 1)?;
+            let scale = builder.with_number(Binary::Div, largest, Minifloat::E4M3FN.largest)?;
+            let scale = builder.with_number(Binary::Max, scale, f32::MIN_POSITIVE)?;
+            [builder.apply(Op::Quantize(DType::E4M3), &[tokens, scale])?, scale].into_iter().collect()
+        }
+    };
+    if tokens != x {
+        let shape = builder.apply(Op::Shape, &[x])?;
+        coded[0] = builder.apply(Op::Reshape, &[coded[0], shape])?;
+    }
+    builder.origin = origin;
+    Ok(coded)
+}
