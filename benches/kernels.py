@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Time the per-token and attention kernels, each as a small ONNX graph, beside ONNX Runtime and the memory's rate.
 
-    kernels.py [tokens] [attention] [long]
+kernels.py [tokens] [attention] [long]
 """
 
 import argparse
@@ -18,10 +18,9 @@ import ml_dtypes
 import numpy as np
 import onnx
 import onnxruntime
+import qfuse
 from numpy.typing import ArrayLike, NDArray
 from onnx import TensorProto, helper, numpy_helper
-
-import qfuse
 
 THREADS = len(os.sched_getaffinity(0))
 RANDOM = np.random.default_rng(0)
@@ -93,19 +92,27 @@ def token_kernel(graph: Graph, variant: str, dtype: type) -> tuple[Feed, list[st
 
     def codes(y: str) -> list[str]:
         u = wide(y) if variant == "plain" else graph.op("Mul", wide(y), row())
-        scale = graph.op("Div", graph.op("ReduceMax", graph.op("Abs", u), graph.constant([-1], np.int64)), graph.constant(127))
-        rounded = graph.op("Clip", graph.op("Round", graph.op("Div", u, scale)), graph.constant(-127), graph.constant(127))
+        scale = graph.op(
+            "Div", graph.op("ReduceMax", graph.op("Abs", u), graph.constant([-1], np.int64)), graph.constant(127)
+        )
+        rounded = graph.op(
+            "Clip", graph.op("Round", graph.op("Div", u, scale)), graph.constant(-127), graph.constant(127)
+        )
         return [graph.op("Cast", rounded, to=TensorProto.INT8), scale]
 
     def norm(h: str) -> str:
-        parts = ("RMSNormalization", wide(h), row()) if "rms" in variant else ("LayerNormalization", wide(h), row(), row())
+        parts = (
+            ("RMSNormalization", wide(h), row()) if "rms" in variant else ("LayerNormalization", wide(h), row(), row())
+        )
         return graph.op("Cast", graph.op(*parts), to=narrow)
 
     if variant in ("plain", "smoothed"):
         return feed, codes("x")
     if variant == "silu-mul":
         bounds = ([0], [SIZE]), ([SIZE], [2 * SIZE])
-        gates, values = (graph.op("Slice", "x", *(graph.constant(at, np.int64) for at in (*pair, [1]))) for pair in bounds)
+        gates, values = (
+            graph.op("Slice", "x", *(graph.constant(at, np.int64) for at in (*pair, [1]))) for pair in bounds
+        )
         silu = graph.op("Mul", gates := wide(gates), graph.op("Sigmoid", gates))
         return feed, codes(graph.op("Mul", graph.op("Cast", silu, to=narrow), values))
     if variant == "two-branch":
@@ -126,9 +133,12 @@ def tokens(folder: Path) -> None:
                 path = graph.save(feed, outputs, 23)
                 session = qfuse.InferenceSession(path)
                 moved = sum(array.nbytes for array in [*feed.values(), *session.run(None, feed)])
-                ms, peer, copy = median_ms(ours(path, feed), theirs(path, feed), lambda: list(pool.map(np.copyto, target, source)))
+                ms, peer, copy = median_ms(
+                    ours(path, feed), theirs(path, feed), lambda: list(pool.map(np.copyto, target, source))
+                )
                 share = moved / ms / (2 * source.nbytes / copy)
-                print(f"{variant + ' ' + dtype.__name__:28} {ms:6.2f} {moved / ms / 1e6:6.1f} {share:10.0%} {peer / ms:12.1f}x")
+                name = f"{variant} {dtype.__name__}"
+                print(f"{name:28} {ms:6.2f} {moved / ms / 1e6:6.1f} {share:10.0%} {peer / ms:12.1f}x")
 
 
 def attention_graph(folder: Path, feed: Feed, int8: bool = False, order: tuple[int, ...] = (0, 1, 2, 3)) -> Path:
@@ -141,7 +151,9 @@ def attention_graph(folder: Path, feed: Feed, int8: bool = False, order: tuple[i
     q, k, v = (graph.op("Transpose", coded(name, 0.04, np.int8), perm=order) for name in "qkv")
     scores = graph.op("MatMul", q, graph.op("Transpose", k, perm=[0, 1, 3, 2]))
     weights = graph.op("Softmax", graph.op("Mul", scores, graph.constant(feed["q"].shape[-1] ** -0.5)))
-    return graph.save(feed, [graph.op("Transpose", graph.op("MatMul", coded(weights, 1 / 2550, np.uint8), v), perm=order)], 17)
+    return graph.save(
+        feed, [graph.op("Transpose", graph.op("MatMul", coded(weights, 1 / 2550, np.uint8), v), perm=order)], 17
+    )
 
 
 def operands(*shape: int) -> Feed:
@@ -155,7 +167,9 @@ def attention(folder: Path) -> None:
     path = attention_graph(folder, feed := operands(1, 8, 1024, 128))
     np.savez(folder / "batch.npz", allow_pickle=False, **feed)
     modes = ["float", "int8", "fp8", "fp8-block", "mxfp8", "hif8"]
-    times = median_ms(*(ours(path, feed, attention=mode, calibration=folder if mode == "fp8" else None) for mode in modes))
+    times = median_ms(
+        *(ours(path, feed, attention=mode, calibration=folder if mode == "fp8" else None) for mode in modes)
+    )
     for mode, ms in zip(modes, times, strict=True):
         print(f"{mode} attention (1,8,1024,128): {ms:.2f} ms, {times[0] / ms:.2f}x float")
 
@@ -178,7 +192,10 @@ def long(folder: Path) -> None:
         results[mode] = qfuse.InferenceSession(path, attention=mode).run(None, feed)[0][0, rows]
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
         print(f"{mode} attention (1,57600,5,128): {time.perf_counter() - start:.1f} s, peak memory {peak:.2f} GiB")
-    for mode, nearest, top, blocks in (("fp8-block", e4m3, 448, (128, 256, 256)), ("hif8", hifloat8, 15, (128, 256, 512))):
+    for mode, nearest, top, blocks in (
+        ("fp8-block", e4m3, 448, (128, 256, 256)),
+        ("hif8", hifloat8, 15, (128, 256, 512)),
+    ):
         worst = 0.0
         for head in range(5):
             decoded = []

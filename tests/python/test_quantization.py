@@ -21,7 +21,7 @@ def batch(rows):
 def planted(save):
     """Five layers. The fourth is fed a loud channel that it does not read."""
     weights = {f"w{layer}": RANDOM.normal(size=(64, 64)).astype(np.float32) / 8 for layer in range(5)}
-    weights["w2"][:, 0] *= 300
+    weights["w2"][:, 0] = 5
     weights["w3"][0] = 0
     nodes = []
     for layer in range(5):

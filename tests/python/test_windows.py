@@ -4,9 +4,8 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
-from onnx import helper
-
 import qfuse
+from onnx import helper
 
 RANDOM = np.random.default_rng(0)
 
@@ -16,7 +15,10 @@ def f(*shape):
 
 
 def decibels(path, feed, **options):
-    (wanted,), (got,) = onnxruntime.InferenceSession(path).run(None, feed), qfuse.InferenceSession(path, **options).run(None, feed)
+    (wanted,), (got,) = (
+        onnxruntime.InferenceSession(path).run(None, feed),
+        qfuse.InferenceSession(path, **options).run(None, feed),
+    )
     assert (got.dtype, got.shape) == (wanted.dtype, wanted.shape)
     return 10 * np.log10(np.square(wanted, dtype=float).sum() / (np.square(got - wanted.astype(float)).sum() + 1e-30))
 
@@ -92,7 +94,9 @@ def test_weights_in_blocks(save, bits, depth, zeros, level):
     if zeros:
         constants["z"] = RANDOM.integers(256, size=50 * -(-blocks * bits // 8), dtype=np.uint8)
     sizes = {"K": depth, "N": 50, "bits": bits, "block_size": 32, "accuracy_level": level}
-    path = save([helper.make_node("MatMulNBits", ["x", *constants], ["y"], domain="com.microsoft", **sizes)], feed, constants)
+    path = save(
+        [helper.make_node("MatMulNBits", ["x", *constants], ["y"], domain="com.microsoft", **sizes)], feed, constants
+    )
     model = onnx.load(path)
     model.opset_import.append(helper.make_opsetid("com.microsoft", 1))
     onnx.save(model, path)

@@ -136,7 +136,7 @@ fn add_terms<S: Simd, T: Storage, const TERMS: usize>(
         for term in &terms[1..] {
             sum = T::round(sum + T::load(at, term));
         }
-        if let Some(kept) = kept.as_deref_mut() {
+        if let Some(kept) = &mut kept {
             at.prefetch(kept.as_ptr_range().end.cast(), size_of::<T>());
             T::store(at, kept, sum);
         }
