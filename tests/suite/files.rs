@@ -51,3 +51,16 @@ fn the_text_form_reads_back() {
     assert!(kernels(&text).len() > 20);
     assert_eq!(kernels(&graph(&text).to_string()), kernels(&text));
 }
+
+#[test]
+fn released_files_still_give_their_answers() {
+    let folder = std::path::Path::new(concat!(env!("CARGO_MANIFEST_DIR"), "/released"));
+    let feed = qfuse::npz::read(&folder.join("inputs.npz")).unwrap();
+    for name in ["v1-int8", "v1-int4"] {
+        let model = qf::load(&folder.join(name).with_extension("qf")).unwrap();
+        let wanted = qfuse::npz::read(&folder.join(name).with_extension("npz")).unwrap();
+        // Another instruction set may round a few codes the other way.
+        assert!(agreement(&run(&model.graph, Cpu::default(), &feed), &wanted) > 40.0, "{name}");
+        assert_eq!(model.accuracy.unwrap().snr.len(), wanted.len());
+    }
+}
