@@ -69,3 +69,17 @@ def test_a_folder_and_a_generator_of_the_same_batches_give_the_same_bytes(plante
         snr = qfuse.compile(planted, tmp_path / name, quantize="int8", calibration=calibration, threads=threads)
         assert snr["y4"] >= 22
     assert (tmp_path / "folder").read_bytes() == (tmp_path / "generator").read_bytes()
+
+
+def test_verify_blames_nothing_for_codes_that_the_reference_has_too(save):
+    feed = {"x": RANDOM.integers(-100, 100, (4, 32), np.int8)}
+    nodes = [
+        helper.make_node("DequantizeLinear", ["x", "scale"], ["z"]),
+        helper.make_node("Softmax", ["z"], ["p"]),
+        helper.make_node("QuantizeLinear", ["p", "scale"], ["y"]),
+    ]
+    model = save(nodes, feed, {"scale": np.float32(0.01)})
+    np.savez(model.with_name("in.npz"), **feed)
+    qfuse.compile(model, model.with_suffix(".qf"))
+    status, found, _ = verify(model, "--min-agreement=1")
+    assert (status, found["layers"]) == (0, [])

@@ -73,7 +73,14 @@ fn graft(
             (Op::Attention(Attention { products: how.products, ..own.clone() }), vec![4, 5, 6, 7])
         }
         (Op::Lookup, _) | (Op::Embed(_), _) => {
-            let tables = (0..theirs.len().min(12)).step_by(4).filter(|&table| is_coded(table));
+            // Terms that the float model has in codes too are not the quantizer's doing.
+            let is_ours = |&table: &usize| {
+                is_coded(table)
+                    && operands[table]
+                        .and_then(|own| builder.constant(own))
+                        .is_some_and(|own| own.dtype() == DType::F32)
+            };
+            let tables = (0..theirs.len().min(12)).step_by(4).filter(is_ours);
             (float.clone(), tables.flat_map(|table| [table, table + 2, table + 3]).collect())
         }
         (Op::Linear(own), Op::Linear(how)) if is_coded(0) && operands[4].is_none() && own.form != Form::Blocks => {
