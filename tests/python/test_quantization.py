@@ -83,3 +83,15 @@ def test_verify_blames_nothing_for_codes_that_the_reference_has_too(save):
     qfuse.compile(model, model.with_suffix(".qf"))
     status, found, _ = verify(model, "--min-agreement=1")
     assert (status, found["layers"]) == (0, [])
+
+
+def test_calibration_takes_one_feed_or_a_generator_for_two_passes_but_not_empty_batches(tmp_path):
+    feed = {"input_ids": np.array([[7, 21, 3, 9]]), "attention_mask": np.ones((1, 4), np.int64)}
+
+    def snr(calibration):
+        model = ROOT / "models" / "encoder.onnx"
+        return qfuse.compile(model, tmp_path / "out.qf", quantize="int8", attention="fp8", calibration=calibration)
+
+    assert snr(feed) == snr([feed]) == snr(iter([feed]))
+    with pytest.raises(qfuse.Error, match="only empty ones"):
+        snr({name: array[:, :0] for name, array in feed.items()})

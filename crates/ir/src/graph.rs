@@ -56,7 +56,11 @@ impl Origin {
 
     /// The one label that says most to a user.
     pub fn title(&self) -> String {
-        self.labels().next().unwrap_or_default().into()
+        // A kernel may cover a node of an outer module too, such as the making of a mask.
+        let is_outer = |label: &str| {
+            self.modules.iter().any(|inner| inner.strip_prefix(label).is_some_and(|rest| rest.starts_with('.')))
+        };
+        self.labels().find(|label| !is_outer(label)).unwrap_or_default().into()
     }
 
     /// Names a node for a message.

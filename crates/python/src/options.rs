@@ -2,8 +2,8 @@
 
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
-use pyo3::types::PyDict;
-use qfuse::{Calibration, Options};
+use pyo3::types::{PyDict, PyIterator, PyList, PyMapping};
+use qfuse::{Attention, Calibration, Options};
 use std::{str::FromStr, sync::Arc};
 
 fn one_of<T: FromStr + strum::VariantNames>(key: &str, value: &Bound<PyAny>) -> PyResult<Option<T>> {
@@ -16,12 +16,16 @@ fn strings(value: &Bound<PyAny>) -> PyResult<Vec<String>> {
     value.extract().map(|one| vec![one]).or_else(|_| value.extract())
 }
 
-/// A folder, or an iterable of feeds that is read one at a time.
-fn calibration(value: &Bound<PyAny>) -> PyResult<Calibration> {
+/// A folder, one feed, or an iterable of feeds. That is read one at a time, unless it must last for two passes.
+fn calibration(value: &Bound<PyAny>, is_read_twice: bool) -> PyResult<Calibration> {
     if let Ok(folder) = value.extract() {
         return Ok(Calibration::Folder(folder));
     }
-    let feeds = value.clone().unbind();
+    let feeds = match (value.cast::<PyMapping>(), is_read_twice && value.cast::<PyIterator>().is_ok()) {
+        (Ok(feed), _) => PyList::new(value.py(), [feed])?.into_any().unbind(),
+        (_, true) => value.py().get_type::<PyList>().call1((value,))?.unbind(),
+        _ => value.clone().unbind(),
+    };
     Ok(Calibration::Feeds(Arc::new(move || {
         let iterator = Python::attach(|py| feeds.bind(py).try_iter().map(Bound::unbind))?;
         let next = move || {
@@ -34,11 +38,11 @@ fn calibration(value: &Bound<PyAny>) -> PyResult<Calibration> {
 }
 
 pub(crate) fn parse(keywords: Option<&Bound<PyDict>>) -> PyResult<Options> {
-    let mut options = Options::default();
+    let (mut options, mut data) = (Options::default(), None);
     for (key, value) in keywords.into_iter().flatten().filter(|(_, value)| !value.is_none()) {
         match key.extract::<String>()?.as_str() {
             "quantize" => options.quantize = one_of("quantize", &value)?,
-            "calibration" => options.calibration = Some(calibration(&value)?),
+            "calibration" => data = Some(value),
             "min_snr" => options.min_snr = value.extract()?,
             "keep_float" => options.keep_float = strings(&value)?,
             "attention" => options.attention = one_of("attention", &value)?,
@@ -52,5 +56,6 @@ pub(crate) fn parse(keywords: Option<&Bound<PyDict>>) -> PyResult<Options> {
             other => return Err(PyTypeError::new_err(format!("unexpected keyword argument '{other}'"))),
         }
     }
-    Ok(options)
+    let is_read_twice = options.quantize.is_some() && options.attention == Some(Attention::Fp8);
+    Ok(Options { calibration: data.map(|data| calibration(&data, is_read_twice)).transpose()?, ..options })
 }

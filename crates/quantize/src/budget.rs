@@ -223,7 +223,10 @@ pub fn quantize(
     let quantized = plan.apply()?;
     let quantized =
         settings.forced_attention.map_or(Ok(quantized.clone()), |scheme| attention(&quantized, scheme, engine))?;
-    let floats = graph.outputs.iter().zip(noises(&quantized)?).filter(|((_, value), _)| graph[*value].dtype.is_float());
+    let is_measured = |index: usize| {
+        probes.iter().map(|probe| &probe.outputs[index]).any(|output| output.dtype().is_float() && output.count() > 0)
+    };
+    let measured = noises(&quantized)?.into_iter().enumerate().filter(|&(index, _)| is_measured(index));
     let widened = planned
         .iter()
         .filter(|(node, precision)| plan.precisions.get(node) != Some(precision))
@@ -232,7 +235,7 @@ pub fn quantize(
     let accuracy = Accuracy {
         min_snr: settings.min_snr,
         real_data: settings.real_data,
-        snr: floats.map(|((name, _), noise)| (name.clone(), noise.db())).collect(),
+        snr: measured.map(|(index, noise)| (graph.outputs[index].0.clone(), noise.db())).collect(),
         widened: widened.map(|node| graph[node].origin.title()).collect(),
         calibration: fingerprints,
     };

@@ -71,12 +71,13 @@ pub(crate) fn stream(
             }
             pieces(graph, &feed, PIECE_ELEMENTS).iter().try_for_each(|piece| {
                 let results = run(piece)?;
+
                 observe(piece, &results[..count], &results[count..])
             })
         };
         observe_all().with_context(|| format!("cannot calibrate on {name}"))?;
-        seen += 1;
+        seen += usize::from(feed.is_empty() || feed.iter().any(|(_, tensor)| tensor.count() > 0));
     }
-    ensure!(seen > 0, "the calibration data holds no batches");
+    ensure!(seen > 0, "the calibration data holds no batches, or only empty ones");
     Ok(())
 }

@@ -9,7 +9,7 @@ __version__: str
 
 class _Options(TypedDict, total=False):
     quantize: Literal["int8", "int4", "fp8"] | None
-    calibration: str | PathLike[str] | Iterable[Mapping[str, ArrayLike]] | None
+    calibration: str | PathLike[str] | Mapping[str, ArrayLike] | Iterable[Mapping[str, ArrayLike]] | None
     min_snr: float | None
     keep_float: str | Sequence[str] | None
     attention: Literal["float", "int8", "fp8", "fp8-block", "mxfp8", "hif8"] | None
