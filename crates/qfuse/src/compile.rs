@@ -82,8 +82,7 @@ pub(crate) fn unfused(model: &Model, options: &Options) -> Result<Model> {
 
 /// What the user asked all attentions to be.
 fn attention_scheme(graph: &Graph, options: &Options) -> Result<Option<Scheme>> {
-    let blocks =
-        |format: BlockFormat| Scheme::Dynamic(Products::Blocks { format, p_scale: format.default_p_scale().into() });
+    let blocks = |format| Scheme::Dynamic(Products::blocks(format));
     let scheme = match (options.attention, &options.attention_scales, &options.calibration) {
         (Some(Attention::Int8), ..) => Scheme::Dynamic(Products::Int8),
         (Some(Attention::Mxfp8), ..) => blocks(BlockFormat::Mxfp8),

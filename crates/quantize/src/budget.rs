@@ -91,7 +91,9 @@ fn gather(plan: &Plan, settings: &Settings, batches: Batches) -> Result<Evidence
                 evidence.probes.push(Probe { feed: feed.clone(), outputs: outputs.to_vec() });
             }
             let room = if settings.real_data { MOST_FINGERPRINTS - evidence.fingerprints.len() } else { 0 };
-            evidence.fingerprints.extend(fingerprint(graph, feed).into_iter().take(room));
+            if room > 0 {
+                evidence.fingerprints.extend(fingerprint(graph, feed).into_iter().take(room));
+            }
             Ok(())
         },
     )?;
@@ -124,7 +126,7 @@ fn fall_back(
     probes: &[Probe],
     allowed: f64,
     mut noise: f64,
-    measure: impl Fn(&Plan) -> Result<f64>,
+    mut measure: impl FnMut(&Plan) -> Result<f64>,
 ) -> Result<()> {
     let rows = |probe: &Probe| {
         probe
@@ -207,7 +209,12 @@ pub fn quantize(
         let run = engine.prepare(graph)?;
         noise(&padding, &probes, |feed| run(feed))
     };
-    let measure = |plan: &Plan| Ok(worst(&noises(&plan.apply()?)?));
+    // Every change to the plan is measured, so this ends as the final plan's.
+    let mut latest = vec![];
+    let mut measure = |plan: &Plan| {
+        latest = noises(&plan.apply()?)?;
+        Ok(worst(&latest))
+    };
     let (allowed, mut noise) = (10f64.powf(-settings.min_snr / 10.0), f64::INFINITY);
     // Rotation is tried only if the model needs it, except that it is always worth its time for 4-bit weights.
     for tier in (0..2).skip(usize::from(codings.is_empty() || settings.precision == Precision::Int4)) {
@@ -220,13 +227,15 @@ pub fn quantize(
         fall_back(&mut plan, &probes, allowed, noise, measure)?;
     }
 
-    let quantized = plan.apply()?;
-    let quantized =
-        settings.forced_attention.map_or(Ok(quantized.clone()), |scheme| attention(&quantized, scheme, engine))?;
+    let mut quantized = plan.apply()?;
+    if let Some(scheme) = settings.forced_attention {
+        quantized = attention(&quantized, scheme, engine)?;
+        latest = noises(&quantized)?;
+    }
     let is_measured = |index: usize| {
         probes.iter().map(|probe| &probe.outputs[index]).any(|output| output.dtype().is_float() && output.count() > 0)
     };
-    let measured = noises(&quantized)?.into_iter().enumerate().filter(|&(index, _)| is_measured(index));
+    let measured = latest.into_iter().enumerate().filter(|&(index, _)| is_measured(index));
     let widened = planned
         .iter()
         .filter(|(node, precision)| plan.precisions.get(node) != Some(precision))

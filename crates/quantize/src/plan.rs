@@ -83,8 +83,7 @@ impl<'a> Plan<'a> {
         let nested = |body: &Graph| Plan::new(body, precision, self.quantizes_attention, self.engine).apply();
         let (mut op, mut operands) = (self.graph[node].op.map_graphs(nested)?, operands.to_vec());
         if let Some(how) = float_attention(&op) {
-            let blocks =
-                Products::Blocks { format: BlockFormat::Fp8, p_scale: BlockFormat::Fp8.default_p_scale().into() };
+            let blocks = Products::blocks(BlockFormat::Fp8);
             op = Op::Attention(Attention {
                 products: if precision == Precision::Fp8 { blocks } else { Products::Int8 },
                 ..how.clone()

@@ -20,6 +20,11 @@ pub enum Products {
 }
 
 impl Products {
+    /// Block scales with the format's own probability scale.
+    pub fn blocks(format: BlockFormat) -> Self {
+        Self::Blocks { format, p_scale: format.default_p_scale().into() }
+    }
+
     /// How far below its row's highest a mask must be to hide a key from that query.
     pub fn hiding_gap(self) -> f32 {
         match self {
