@@ -1,4 +1,5 @@
-//! The GEMM on one core at the shapes of MiniLM and BERT, with its full epilogue, against the peak of that core.
+//! The GEMM on one core at the shapes of MiniLM and BERT, with its full epilogue, against the peak of that core's
+//! vector units. Names start with the instruction set, so `cargo bench -p qfuse-benches avx2/` picks one.
 
 use criterion::{Criterion, criterion_group, criterion_main};
 use qfuse_benches::{against_limit, peak_rate};
@@ -8,8 +9,8 @@ use std::iter::repeat_with;
 
 const ROWS: usize = 128;
 
-fn product(criterion: &mut Criterion, integer: bool, depth: usize, columns: usize) {
-    let (isa, mut random) = (Isa::best(), fastrand::Rng::with_seed(0));
+fn product(criterion: &mut Criterion, isa: Isa, integer: bool, depth: usize, columns: usize) {
+    let mut random = fastrand::Rng::with_seed(0);
     let size = depth * columns.max(ROWS);
     let codes: Vec<u8> = repeat_with(|| random.u8(..)).take(size).collect();
     let floats: Vec<f32> = repeat_with(|| random.f32() - 0.5).take(size).collect();
@@ -26,17 +27,17 @@ fn product(criterion: &mut Criterion, integer: bool, depth: usize, columns: usiz
         layout.pack_floats(isa, Matrix::new(&floats, depth, columns), cells);
         Left::Floats(Matrix::new(&floats, ROWS, depth))
     };
-    let name = format!("gemm {} {ROWS}x{depth}x{columns}", if integer { "int8" } else { "f32" });
+    let name = format!("{isa}/gemm {} {ROWS}x{depth}x{columns}", if integer { "int8" } else { "f32" });
     let work =
         || multiply(isa, left, Packed { layout, cells }, 0..columns, &epilogue, MatrixMut::new(out, ROWS, columns));
     against_limit(criterion, &name, ROWS * depth * columns, || peak_rate(isa, integer), work);
 }
 
 fn products(criterion: &mut Criterion) {
-    for integer in [true, false] {
+    for (isa, integer) in Isa::available().flat_map(|isa| [(isa, true), (isa, false)]) {
         for width in [384, 768] {
             for (depth, columns) in [(width, 3 * width), (width, width), (width, 4 * width), (4 * width, width)] {
-                product(criterion, integer, depth, columns);
+                product(criterion, isa, integer, depth, columns);
             }
         }
     }

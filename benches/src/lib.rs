@@ -2,7 +2,7 @@
 
 use criterion::{Criterion, Throughput};
 use qfuse_kernels::Isa;
-use qfuse_simd::{Simd, Vector, dispatch};
+use qfuse_simd::{Simd, Vector, dispatch, outline, with_best_dot};
 use std::hint::black_box;
 use std::time::{Duration, Instant};
 
@@ -25,7 +25,7 @@ pub fn peak_rate(isa: Isa, integer: bool) -> f64 {
     }
 
     let start = Instant::now();
-    dispatch!(isa, |simd| spin(simd, integer));
+    dispatch!(isa, |simd| with_best_dot!(simd, outline!(simd, spin(simd, integer))));
     (ROUNDS * SUMS * isa.lanes() * if integer { 4 } else { 1 }) as f64 / start.elapsed().as_secs_f64()
 }
 

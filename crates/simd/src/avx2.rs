@@ -1,16 +1,24 @@
-use crate::{MAX_LANES, Simd, intrinsics};
+use crate::{MAX_LANES, Simd, compiled_for, intrinsics};
 use bytemuck::cast;
 use std::arch::x86_64::*;
 
+/// AVX2 with FMA, and if `VNNI`, with AVX-VNNI.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Avx2(());
+pub struct Avx2<const VNNI: bool = false> {
+    extends: bool,
+}
 
 impl Avx2 {
-    pub(crate) fn detect() -> Option<Self> {
-        (is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") && is_x86_feature_detected!("f16c"))
-            .then_some(Self(()))
+    pub(crate) fn detect(vnni: bool) -> Option<Self> {
+        (is_x86_feature_detected!("avx2")
+            && is_x86_feature_detected!("fma")
+            && is_x86_feature_detected!("f16c")
+            && (!vnni || is_x86_feature_detected!("avxvnni")))
+        .then_some(Self { extends: vnni })
     }
+}
 
+impl<const VNNI: bool> Avx2<VNNI> {
     #[inline(always)]
     fn low_halves(self, a: __m256) -> __m128i {
         // SAFETY: the token proves the instruction set.
@@ -34,21 +42,29 @@ fn float(a: __m256i) -> __m256 {
     cast(a)
 }
 
-impl Simd for Avx2 {
+impl<const VNNI: bool> Simd for Avx2<VNNI> {
     type Register = __m256;
+    type Extended = Avx2<true>;
 
     const LANES: usize = 8;
     const REGISTERS: usize = 16;
+    const DOTS_BYTES: bool = VNNI;
+
+    #[inline(always)]
+    fn extended(self) -> Option<Avx2<true>> {
+        self.extends.then_some(Avx2 { extends: false })
+    }
 
     #[inline(always)]
     fn enter<R>(self, kernel: impl FnOnce() -> R) -> R {
-        #[inline(never)]
-        #[target_feature(enable = "avx2,fma,f16c")]
-        fn enabled<R>(kernel: impl FnOnce() -> R) -> R {
-            kernel()
-        }
         // SAFETY: the token proves that these features were detected.
-        unsafe { enabled(kernel) }
+        unsafe {
+            if const { VNNI } {
+                compiled_for!("avx2,fma,f16c,avxvnni", kernel)
+            } else {
+                compiled_for!("avx2,fma,f16c", kernel)
+            }
+        }
     }
 
     #[inline(always)]
@@ -142,8 +158,10 @@ impl Simd for Avx2 {
         uint_max(a, b) float(_mm256_max_epu32(int(a), int(b)));
         and(a, b) _mm256_and_ps(a, b);
         xor(a, b) _mm256_xor_ps(a, b);
-        // `vpmaddubsw` saturates, so even and odd bytes are widened to 16 bits and multiplied apart.
-        dot_bytes(sums, unsigned, signed) {
+        dot_bytes(sums, unsigned, signed) if const { VNNI } {
+            float(_mm256_dpbusd_avx_epi32(int(sums), int(unsigned), int(signed)))
+        } else {
+            // `vpmaddubsw` saturates, so even and odd bytes are widened to 16 bits and multiplied apart.
             let (unsigned, signed) = (int(unsigned), int(signed));
             let even = _mm256_madd_epi16(
                 _mm256_and_si256(unsigned, _mm256_set1_epi16(0xff)),

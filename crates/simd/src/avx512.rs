@@ -1,9 +1,10 @@
-use crate::{MAX_LANES, Simd, intrinsics};
+use crate::{Amx, MAX_LANES, Simd, compiled_for, intrinsics};
 use std::arch::x86_64::*;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Avx512Vnni {
     bf16: bool,
+    amx: Option<Amx>,
 }
 
 impl Avx512Vnni {
@@ -13,7 +14,11 @@ impl Avx512Vnni {
             && is_x86_feature_detected!("avx512dq")
             && is_x86_feature_detected!("avx512vl")
             && is_x86_feature_detected!("avx512vnni"))
-        .then_some(Self { bf16: is_x86_feature_detected!("avx512bf16") })
+        .then_some(Self { bf16: is_x86_feature_detected!("avx512bf16"), amx: None })
+    }
+
+    pub(crate) fn with_amx(self) -> Option<Self> {
+        Amx::detect().map(|amx| Self { amx: Some(amx), ..self })
     }
 }
 
@@ -36,10 +41,21 @@ fn float(a: __m512i) -> __m512 {
 
 impl Simd for Avx512Vnni {
     type Register = __m512;
+    type Extended = Self;
 
     const LANES: usize = 16;
     const REGISTERS: usize = 32;
     const MAY_DOT_BF16: bool = true;
+
+    #[inline(always)]
+    fn amx(self) -> Option<Amx> {
+        self.amx
+    }
+
+    #[inline(always)]
+    fn block_height(self) -> usize {
+        self.amx.map_or(1, |_| 2 * Amx::SIDE)
+    }
 
     #[inline(always)]
     fn dots_bf16(self) -> bool {
@@ -68,13 +84,8 @@ impl Simd for Avx512Vnni {
 
     #[inline(always)]
     fn enter<R>(self, kernel: impl FnOnce() -> R) -> R {
-        #[inline(never)]
-        #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")]
-        fn enabled<R>(kernel: impl FnOnce() -> R) -> R {
-            kernel()
-        }
         // SAFETY: the token proves that these features were detected.
-        unsafe { enabled(kernel) }
+        unsafe { compiled_for!("avx512f,avx512bw,avx512dq,avx512vl,avx512vnni", kernel) }
     }
 
     #[inline(always)]

@@ -1,4 +1,6 @@
 use crate::Simd;
+#[cfg(target_arch = "aarch64")]
+use crate::neon::Neon;
 use crate::portable::Portable;
 #[cfg(target_arch = "x86_64")]
 use crate::{avx2::Avx2, avx512::Avx512Vnni};
@@ -8,11 +10,23 @@ use std::{fmt, str::FromStr};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, strum::IntoStaticStr)]
 pub enum Isa {
     #[cfg(target_arch = "x86_64")]
+    #[strum(serialize = "amx")]
+    Amx(Avx512Vnni),
+    #[cfg(target_arch = "x86_64")]
     #[strum(serialize = "avx512-vnni")]
     Avx512Vnni(Avx512Vnni),
     #[cfg(target_arch = "x86_64")]
+    #[strum(serialize = "avx-vnni")]
+    AvxVnni(Avx2),
+    #[cfg(target_arch = "x86_64")]
     #[strum(serialize = "avx2")]
     Avx2(Avx2),
+    #[cfg(target_arch = "aarch64")]
+    #[strum(serialize = "neon-i8mm")]
+    NeonI8mm(Neon),
+    #[cfg(target_arch = "aarch64")]
+    #[strum(serialize = "neon-dotprod")]
+    NeonDotprod(Neon),
     #[strum(serialize = "portable")]
     Portable(Portable),
 }
@@ -23,9 +37,11 @@ macro_rules! dispatch {
     ($isa:expr, |$simd:ident| $body:expr) => {
         match $isa {
             #[cfg(target_arch = "x86_64")]
-            $crate::Isa::Avx512Vnni($simd) => $crate::outline!($simd, $body),
+            $crate::Isa::Amx($simd) | $crate::Isa::Avx512Vnni($simd) => $crate::outline!($simd, $body),
             #[cfg(target_arch = "x86_64")]
-            $crate::Isa::Avx2($simd) => $crate::outline!($simd, $body),
+            $crate::Isa::AvxVnni($simd) | $crate::Isa::Avx2($simd) => $crate::outline!($simd, $body),
+            #[cfg(target_arch = "aarch64")]
+            $crate::Isa::NeonI8mm($simd) | $crate::Isa::NeonDotprod($simd) => $crate::outline!($simd, $body),
             $crate::Isa::Portable($simd) => $crate::outline!($simd, $body),
         }
     };
@@ -43,22 +59,42 @@ macro_rules! outline {
     };
 }
 
+/// Evaluates `$body` with `$simd` bound to its [`Simd::Extended`] form, if the processor has that.
+#[macro_export]
+macro_rules! with_best_dot {
+    ($simd:ident, $body:expr) => {
+        match $crate::Simd::extended($simd) {
+            Some($simd) => $body,
+            None => $body,
+        }
+    };
+}
+
 impl Isa {
     /// What this processor has, fastest first.
     pub fn available() -> impl Iterator<Item = Self> {
         [
             #[cfg(target_arch = "x86_64")]
+            Avx512Vnni::detect().and_then(Avx512Vnni::with_amx).map(Self::Amx),
+            #[cfg(target_arch = "x86_64")]
             Avx512Vnni::detect().map(Self::Avx512Vnni),
             #[cfg(target_arch = "x86_64")]
-            Avx2::detect().map(Self::Avx2),
+            Avx2::detect(true).map(Self::AvxVnni),
+            #[cfg(target_arch = "x86_64")]
+            Avx2::detect(false).map(Self::Avx2),
+            #[cfg(target_arch = "aarch64")]
+            Neon::detect(true).map(Self::NeonI8mm),
+            #[cfg(target_arch = "aarch64")]
+            Neon::detect(false).map(Self::NeonDotprod),
             Some(Self::Portable(Portable)),
         ]
         .into_iter()
         .flatten()
     }
 
+    /// AMX has not run on hardware, so it must be asked for by name.
     pub fn best() -> Self {
-        Self::available().next().unwrap_or(Self::Portable(Portable))
+        Self::available().find(|isa| <&str>::from(isa) != "amx").unwrap_or(Self::Portable(Portable))
     }
 
     /// The number of 32-bit lanes in a register.
@@ -69,9 +105,11 @@ impl Isa {
         }
         match self {
             #[cfg(target_arch = "x86_64")]
-            Self::Avx512Vnni(simd) => of(simd),
+            Self::Amx(simd) | Self::Avx512Vnni(simd) => of(simd),
             #[cfg(target_arch = "x86_64")]
-            Self::Avx2(simd) => of(simd),
+            Self::AvxVnni(simd) | Self::Avx2(simd) => of(simd),
+            #[cfg(target_arch = "aarch64")]
+            Self::NeonI8mm(simd) | Self::NeonDotprod(simd) => of(simd),
             Self::Portable(simd) => of(simd),
         }
     }

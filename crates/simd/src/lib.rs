@@ -5,16 +5,22 @@
 //! `#[inline(always)]`: a function that stays out of line is compiled without the instruction set.
 
 #[cfg(target_arch = "x86_64")]
+mod amx;
+#[cfg(target_arch = "x86_64")]
 mod avx2;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
 mod isa;
 mod math;
+#[cfg(target_arch = "aarch64")]
+mod neon;
 mod portable;
 mod span;
 mod storage;
 mod vector;
 
+#[cfg(target_arch = "x86_64")]
+pub use amx::{Amx, Sums, Tiles};
 pub use isa::Isa;
 pub use span::Span;
 pub use storage::Storage;
@@ -27,17 +33,41 @@ pub const MAX_LANES: usize = 16;
 /// Operations read the lanes as `f32` unless their name says otherwise.
 pub trait Simd: Copy + Send + Sync {
     type Register: Copy;
+    /// The same registers with a faster [`Self::dot_bytes`], which only some processors have. Only the loops around
+    /// that operation are compiled a second time, through [`with_best_dot!`].
+    type Extended: Simd;
 
     const LANES: usize;
     const REGISTERS: usize;
     /// Whether [`Self::mul_add`] rounds once.
     const FUSES: bool = true;
+    /// Whether the processor multiplies bytes as they are, without widening them first.
+    const DOTS_BYTES: bool = true;
+    /// What [`Self::dot_offset_bytes`] takes off each unsigned byte.
+    const DOT_OFFSET: i32 = 0;
     /// Whether some processors with this instruction set have [`Self::dot_bf16`] as one instruction.
     const MAY_DOT_BF16: bool = false;
 
     /// Whether this one does.
     fn dots_bf16(self) -> bool {
         false
+    }
+
+    #[inline(always)]
+    fn extended(self) -> Option<Self::Extended> {
+        None
+    }
+
+    #[cfg(target_arch = "x86_64")]
+    #[inline(always)]
+    fn amx(self) -> Option<Amx> {
+        None
+    }
+
+    /// The fewest rows that keep products of bytes at their full rate, if that is more than registers hold.
+    #[inline(always)]
+    fn block_height(self) -> usize {
+        1
     }
 
     /// Runs `kernel` in a function of its own that is compiled for this instruction set.
@@ -103,6 +133,16 @@ pub trait Simd: Copy + Send + Sync {
     }
     /// Adds to each `i32` of `sums` the exact products of the lane's four unsigned and four signed bytes.
     fn dot_bytes(self, sums: Self::Register, unsigned: Self::Register, signed: Self::Register) -> Self::Register;
+    /// The same, with the unsigned bytes less [`Self::DOT_OFFSET`]. Some processors multiply only bytes of one kind.
+    #[inline(always)]
+    fn dot_offset_bytes(
+        self,
+        sums: Self::Register,
+        unsigned: Self::Register,
+        signed: Self::Register,
+    ) -> Self::Register {
+        self.dot_bytes(sums, unsigned, signed)
+    }
 
     /// Swaps lane `i` with lane `i ^ distance`, for a power of two below `LANES`.
     fn swap_lanes(self, a: Self::Register, distance: usize) -> Self::Register;
@@ -111,7 +151,7 @@ pub trait Simd: Copy + Send + Sync {
 }
 
 /// Implements methods of [`Simd`] that are each one expression of intrinsics.
-#[cfg(target_arch = "x86_64")]
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 macro_rules! intrinsics {
     ($($name:ident($($argument:ident),*) $body:expr;)*) => {$(
         #[inline(always)]
@@ -121,5 +161,18 @@ macro_rules! intrinsics {
         }
     )*};
 }
-#[cfg(target_arch = "x86_64")]
-use intrinsics;
+
+/// Calls `$kernel` in a function of its own that has these target features. It is unsafe without them.
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+macro_rules! compiled_for {
+    ($features:literal, $kernel:expr) => {{
+        #[inline(never)]
+        #[target_feature(enable = $features)]
+        fn enabled<R>(kernel: impl FnOnce() -> R) -> R {
+            kernel()
+        }
+        enabled($kernel)
+    }};
+}
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+use {compiled_for, intrinsics};

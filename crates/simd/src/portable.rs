@@ -32,10 +32,12 @@ fn round(a: f32) -> f32 {
 
 impl Simd for Portable {
     type Register = Register;
+    type Extended = Self;
 
     const LANES: usize = LANES;
     const REGISTERS: usize = 16;
     const FUSES: bool = false;
+    const DOTS_BYTES: bool = false;
 
     #[inline(never)]
     fn enter<R>(self, kernel: impl FnOnce() -> R) -> R {

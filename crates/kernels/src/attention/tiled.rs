@@ -191,9 +191,10 @@ impl Tiled<'_> {
         }
 
         let streams = 4 * (keys.packed.cells.len() + values.packed.cells.len()) > CACHED_OPERAND_BYTES;
-        let fitting = (SCORE_BYTES / (4 * full_width)).clamp(ROW_GRAIN, MOST_QUERIES);
+        let fewest = if cell == Cell::Bytes { simd.block_height().max(ROW_GRAIN) } else { ROW_GRAIN };
+        let fitting = (SCORE_BYTES / (4 * full_width)).clamp(fewest, MOST_QUERIES);
         let block = if streams { MOST_QUERIES } else { 1 << fitting.ilog2() };
-        let stride = (4 / cell as usize * (depth.max(full_width) + 1)).next_multiple_of(16);
+        let stride = (4 / cell as usize * (depth.max(full_width) + 1)).next_multiple_of(64);
         let (scores, bytes) = (scratch.scores.take::<f32>(block * full_width), scratch.cells.take(block * stride));
         let mut rows = Rows { cell, bytes, stride, scales: [0.0; _], zeros: [0; _], sums: [0; _] };
         for start in (queries.start / block * block..queries.end).step_by(block) {

@@ -2,6 +2,8 @@
 //!
 //! All work on 32-bit [`Cell`]s of values that follow each other along the summed axis.
 
+#[cfg(target_arch = "x86_64")]
+mod amx;
 mod nibbles;
 mod pack;
 mod tile;
@@ -94,8 +96,13 @@ pub(crate) fn multiply_with<S: Simd>(
     assert!(cell == layout.cell && first + left.columns <= layout.depth);
     let is_blocked = cell == Cell::Float && steps > FLOAT_DEPTH_BLOCK && !epilogue.accumulate;
     let block = if is_blocked { steps.div_ceil(steps.div_ceil(FLOAT_DEPTH_BLOCK)) } else { steps };
-    // Without a byte dot product, widening the operands takes registers from the tile.
+    // With 16 registers, three strips of bytes would spill a sum.
     let widest = if cell == Cell::Bytes && S::REGISTERS < 32 { 2 } else { 3 };
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: only this function holds tiles, and it does not call itself.
+    let mut tiles = unsafe { amx::tiles_for(simd, cell, left.rows, steps, columns.len()) };
+    #[cfg(target_arch = "x86_64")]
+    let widest = if tiles.is_some() { 2 } else { widest };
     let mut first_step = 0;
     loop {
         let steps_here = first_step..steps.min(first_step + block);
@@ -107,9 +114,18 @@ pub(crate) fn multiply_with<S: Simd>(
             };
             let end = columns.end.min(start + strips * S::LANES);
             let out = out.block(0..out.rows(), start - columns.start..end - columns.start);
-            Panel::new::<S>(left, right, layout.steps_in(first), steps_here.clone(), start..end, epilogue, out)
-                .run(simd);
+            let panel =
+                Panel::new::<S>(left, right, layout.steps_in(first), steps_here.clone(), start..end, epilogue, out);
             start = end;
+            #[cfg(target_arch = "x86_64")]
+            if const { S::LANES == qfuse_simd::Amx::SIDE }
+                && let Some(tiles) = &mut tiles
+            {
+                // SAFETY: they were set up for these rows.
+                qfuse_simd::outline!(simd, unsafe { panel.run_on_tiles(simd, tiles) });
+                continue;
+            }
+            panel.run(simd);
         }
         first_step = steps_here.end;
         if first_step == steps {

@@ -7,7 +7,7 @@
 use super::{COLUMN_GRAIN, Cell, Epilogue, Layout, Left, Packed, centred_sum, multiply_with};
 use crate::{Buffer, Isa, Matrix, MatrixMut};
 use qfuse_scalar::NIBBLE_GROUP;
-use qfuse_simd::{Simd, Vector, dispatch, outline};
+use qfuse_simd::{Simd, Vector, dispatch, outline, with_best_dot};
 use std::ops::Range;
 
 const LOW_NIBBLES: u32 = 0x0f0f_0f0f;
@@ -105,18 +105,10 @@ impl Nibbles<'_> {
         dispatch!(isa, |simd| {
             if left.rows <= MOST_DIRECT_ROWS {
                 for row in 0..left.rows {
-                    outline!(
+                    let (codes, strips, out) = (left.row(row), strips(columns.start), out.row(row));
+                    with_best_dot!(
                         simd,
-                        direct(
-                            simd,
-                            left.row(row),
-                            row,
-                            strips(columns.start),
-                            columns.start,
-                            epilogue,
-                            out.row(row),
-                            room
-                        )
+                        outline!(simd, direct(simd, codes, row, strips, columns.start, epilogue, out, room))
                     );
                 }
                 return;

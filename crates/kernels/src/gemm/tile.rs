@@ -2,28 +2,39 @@
 
 use super::{Cell, Epilogue, Packed};
 use crate::{Matrix, MatrixMut};
-use qfuse_simd::{Simd, Vector, outline};
+use qfuse_simd::{Simd, Vector, outline, with_best_dot};
 use std::{ops::Range, ptr::null, slice};
 
 const FLOAT: u8 = Cell::Float as u8;
 const HALVES: u8 = Cell::Halves as u8;
 const BYTES: u8 = Cell::Bytes as u8;
 
+/// Sums that the panel starts from, with a row for each of its own. `first` is null where there are none.
+#[derive(Clone, Copy)]
+pub(super) struct Seeds {
+    pub first: *const i32,
+    pub stride: usize,
+}
+
 /// All rows of up to three strips of columns. `new` checks every bound that the raw pointers rely on.
+#[derive(Clone, Copy)]
 pub(super) struct Panel {
     cell: Cell,
-    rows: usize,
-    columns: usize,
-    steps: usize,
+    pub rows: usize,
+    pub columns: usize,
+    pub steps: usize,
+    /// Whether the steps are all that the strips have.
+    is_whole: bool,
+    pub seeds: Seeds,
     /// Whether earlier steps have left their sums in `out`.
     resumes: bool,
     finishes: bool,
     keep_integers: bool,
     relu: bool,
-    left: *const u8,
-    left_stride: usize,
-    right: *const u32,
-    strip_cells: usize,
+    pub left: *const u8,
+    pub left_stride: usize,
+    pub right: *const u32,
+    pub strip_cells: usize,
     out: *mut f32,
     out_stride: usize,
     // These are null where the epilogue has none.
@@ -40,6 +51,15 @@ pub(super) struct Panel {
 #[inline(always)]
 fn checked<T>(values: Option<&[T]>, range: Range<usize>) -> *const T {
     values.map_or(null(), |values| values[range].as_ptr())
+}
+
+/// The rows of a whole tile. Without a byte dot product, widening the operands takes registers from it.
+const fn tile_height<S: Simd>(cell: u8) -> usize {
+    match S::REGISTERS {
+        32.. => 8,
+        _ if cell == BYTES && S::DOTS_BYTES => 6,
+        _ => 4,
+    }
 }
 
 impl Panel {
@@ -71,6 +91,8 @@ impl Panel {
             rows,
             columns: columns.len(),
             steps: steps.len(),
+            is_whole: steps.len() == layout.steps(),
+            seeds: Seeds { first: null(), stride: 0 },
             resumes: steps.start > 0,
             finishes: steps.end == left_steps,
             relu: epilogue.relu,
@@ -96,39 +118,63 @@ impl Panel {
         }
     }
 
+    /// What is left of the panel after its first `steps`.
+    #[cfg(target_arch = "x86_64")]
+    #[inline(always)]
+    pub(super) fn after(&self, steps: usize, lanes: usize) -> Self {
+        let (left, right) = (self.left.wrapping_add(4 * steps), self.right.wrapping_add(steps * lanes));
+        Self { left, right, steps: self.steps - steps, is_whole: false, ..*self }
+    }
+
     #[inline(always)]
     pub(super) fn run<S: Simd>(&self, simd: S) {
+        let rows = 0..self.rows;
         match (self.cell, self.columns.div_ceil(S::LANES)) {
-            (Cell::Float, 1) => self.by_height::<S, FLOAT, 1>(simd),
-            (Cell::Float, 2) => self.by_height::<S, FLOAT, 2>(simd),
-            (Cell::Float, 3) => self.by_height::<S, FLOAT, 3>(simd),
-            (Cell::Bytes, 1) => self.by_height::<S, BYTES, 1>(simd),
-            (Cell::Bytes, 2) => self.by_height::<S, BYTES, 2>(simd),
-            (Cell::Bytes, 3) if const { S::REGISTERS >= 32 } => self.by_height::<S, BYTES, 3>(simd),
-            (Cell::Halves, 1) if const { S::MAY_DOT_BF16 } => self.by_height::<S, HALVES, 1>(simd),
-            (Cell::Halves, 2) if const { S::MAY_DOT_BF16 } => self.by_height::<S, HALVES, 2>(simd),
-            (Cell::Halves, 3) if const { S::MAY_DOT_BF16 } => self.by_height::<S, HALVES, 3>(simd),
+            (Cell::Bytes, _) => with_best_dot!(simd, self.run_bytes(simd, rows)),
+            (Cell::Float, 1) => self.by_height::<S, FLOAT, 1>(simd, rows),
+            (Cell::Float, 2) => self.by_height::<S, FLOAT, 2>(simd, rows),
+            (Cell::Float, 3) => self.by_height::<S, FLOAT, 3>(simd, rows),
+            (Cell::Halves, 1) if const { S::MAY_DOT_BF16 } => self.by_height::<S, HALVES, 1>(simd, rows),
+            (Cell::Halves, 2) if const { S::MAY_DOT_BF16 } => self.by_height::<S, HALVES, 2>(simd, rows),
+            (Cell::Halves, 3) if const { S::MAY_DOT_BF16 } => self.by_height::<S, HALVES, 3>(simd, rows),
             _ => unreachable!("no tile fits this panel"),
         }
     }
 
-    /// Covers the rows with tiles of full height and one shorter tile.
     #[inline(always)]
-    fn by_height<S: Simd, const CELL: u8, const C: usize>(&self, simd: S) {
-        let height = if S::REGISTERS >= 32 { 8 } else { 4 };
-        let whole = self.rows / height * height;
+    pub(super) fn run_bytes<S: Simd>(&self, simd: S, rows: Range<usize>) {
+        match self.columns.div_ceil(S::LANES) {
+            1 => self.by_height::<S, BYTES, 1>(simd, rows),
+            2 => self.by_height::<S, BYTES, 2>(simd, rows),
+            3 if const { S::REGISTERS >= 32 } => self.by_height::<S, BYTES, 3>(simd, rows),
+            _ => unreachable!("no tile fits this panel"),
+        }
+    }
+
+    /// Covers `rows` with tiles of full height and one shorter tile.
+    #[inline(always)]
+    fn by_height<S: Simd, const CELL: u8, const C: usize>(&self, simd: S, rows: Range<usize>) {
+        let height = const { tile_height::<S>(CELL) };
         macro_rules! tiles {
             ($height:expr, $rows:expr; $($R:literal)*) => {
                 match $height {
-                    $($R if const { 4 * $R <= S::REGISTERS } => outline!(simd, self.tiles::<S, CELL, $R, C>(simd, $rows)),)*
+                    $($R if const { $R <= tile_height::<S>(CELL) } => outline!(simd, self.tiles::<S, CELL, $R, C>(simd, $rows)),)*
                     _ => {}
                 }
             };
         }
-        if whole > 0 {
-            tiles!(height, 0..whole; 4 8);
+        let mut whole = rows.end - rows.len() % height;
+        // Two rows have too few sums to hide the latency of a product, so they share with the last whole tile.
+        let shares = height == 6 && rows.len() > height && matches!(rows.end - whole, 1 | 2);
+        whole -= if shares { height } else { 0 };
+        if whole > rows.start {
+            tiles!(height, rows.start..whole; 4 6 8);
         }
-        tiles!(self.rows - whole, whole..self.rows; 1 2 3 4 5 6 7);
+        if shares {
+            tiles!(4, whole..whole + 4; 4);
+            whole += 4;
+        }
+        tiles!(rows.end - whole, whole..rows.end; 1 2 3 4 5 6 7);
     }
 
     #[inline(always)]
@@ -136,13 +182,18 @@ impl Panel {
         // While they work, the tiles share out the job of fetching the next panel, a part of one strip each.
         let tiles = rows.len() / R;
         let pace = (4 * S::LANES).div_ceil((tiles / C).max(1));
+        let mut offsets = [Vector::splat(simd, 0); C];
+        if CELL == BYTES && S::DOT_OFFSET != 0 {
+            // SAFETY: the strips are the panel's.
+            each!(_r < 1, c < C, offsets[c] = unsafe { self.column_sums(simd, c) }.int_mul(S::DOT_OFFSET));
+        }
         for tile in 0..tiles {
             let strip = self.right.wrapping_add((C + tile % C) * self.strip_cells);
             let ahead = strip.cast::<u8>().wrapping_add(tile / C * pace * self.steps);
             let row = rows.start + tile * R;
             // SAFETY: the tile's rows and strips lie inside the panel, whose bounds `new` checked.
             unsafe {
-                let mut sums = self.start::<S, CELL, R, C>(simd, row);
+                let mut sums = self.start::<S, CELL, R, C>(simd, row, offsets);
                 self.accumulate::<S, CELL, R, C>(simd, row, &mut sums, ahead, pace);
                 self.finish::<S, CELL, R, C>(simd, row, sums);
             }
@@ -162,20 +213,51 @@ impl Panel {
         Vector::load(simd, unsafe { slice::from_raw_parts(at.add(strip * S::LANES), self.width::<S, C>(strip)) })
     }
 
+    /// The register of one of the panel's strips at a step. After the strip's last come its column sums.
+    #[inline(always)]
+    unsafe fn weights<S: Simd>(&self, simd: S, strip: usize, step: usize) -> Vector<S> {
+        // SAFETY: the caller passes such a strip and step.
+        Vector::load(simd, unsafe {
+            slice::from_raw_parts(self.right.add(strip * self.strip_cells + step * S::LANES), S::LANES)
+        })
+    }
+
+    /// The sums of a strip's columns over the panel's steps.
+    #[inline(always)]
+    unsafe fn column_sums<S: Simd>(&self, simd: S, strip: usize) -> Vector<S> {
+        let mut sums = Vector::splat(simd, 0);
+        // SAFETY: the caller passes one of the panel's strips.
+        unsafe {
+            if self.is_whole {
+                return self.weights(simd, strip, self.steps);
+            }
+            for step in 0..self.steps {
+                sums = sums.dot_bytes(0x0101_0101, self.weights(simd, strip, step));
+            }
+        }
+        sums
+    }
+
     #[inline(always)]
     unsafe fn start<S: Simd, const CELL: u8, const R: usize, const C: usize>(
         &self,
         simd: S,
         row: usize,
+        offsets: [Vector<S>; C],
     ) -> [[Vector<S>; C]; R] {
-        let mut sums = [[Vector::splat(simd, 0); C]; R];
+        let mut sums = [offsets; R];
         // SAFETY: as in `tiles`.
         unsafe {
             if CELL == BYTES && !self.row_zeros.is_null() {
                 each!(r < R, c < C, {
-                    let column_sums = self.right.add(c * self.strip_cells + self.steps * S::LANES);
-                    let column_sums = Vector::load(simd, slice::from_raw_parts(column_sums, S::LANES));
-                    sums[r][c] = column_sums.int_mul(self.row_zeros.add(row + r).read().wrapping_neg());
+                    let zero = self.row_zeros.add(row + r).read();
+                    sums[r][c] = offsets[c].int_add(self.weights(simd, c, self.steps).int_mul(zero.wrapping_neg()));
+                });
+            }
+            if CELL == BYTES && !self.seeds.first.is_null() {
+                each!(r < R, c < C, {
+                    let seeds = self.seeds.first.wrapping_add((row + r) * self.seeds.stride + c * S::LANES);
+                    sums[r][c] = sums[r][c].int_add(Vector::load(simd, slice::from_raw_parts(seeds, S::LANES)));
                 });
             }
             if CELL == FLOAT && self.resumes {
@@ -204,14 +286,16 @@ impl Panel {
             for _ in 0..self.steps {
                 simd.prefetch(ahead);
                 let mut weights = [Vector::splat(simd, 0); C];
-                for (c, weight) in weights.iter_mut().enumerate() {
-                    *weight = Vector::load(simd, slice::from_raw_parts(right.add(c * self.strip_cells), S::LANES));
-                }
+                each!(
+                    _r < 1,
+                    c < C,
+                    weights[c] = Vector::load(simd, slice::from_raw_parts(right.add(c * self.strip_cells), S::LANES))
+                );
                 each!(r < R, c < C, {
                     let cell = left.add(r * self.left_stride).cast::<u32>().read_unaligned();
                     let sum = sums[r][c];
                     sums[r][c] = match CELL {
-                        BYTES => sum.dot_bytes(cell, weights[c]),
+                        BYTES => sum.dot_offset_bytes(cell, weights[c]),
                         HALVES => sum.dot_bf16(cell, weights[c]),
                         _ => weights[c].mul_add(cell, sum),
                     };

@@ -89,10 +89,19 @@ fn integer_products_are_exact() {
 }
 
 #[test]
+fn tall_and_deep_integer_products_are_exact() {
+    on_every_isa(|isa, random| {
+        for size in iproduct!([5, 15, 16, 24, 32, 33, 49, 70], [64, 200, 1100], [16, 41, 80]) {
+            check_integers(isa, size.into(), true, |_| random.u8(..));
+        }
+    });
+}
+
+#[test]
 fn extreme_codes_do_not_saturate() {
     on_every_isa(|isa, _| {
         for weight in [127, 128] {
-            check_integers(isa, [5, 4096, 20], true, |is_left| if is_left { 255 } else { weight });
+            check_integers(isa, [21, 4096, 20], true, |is_left| if is_left { 255 } else { weight });
         }
     });
 }
