@@ -16,41 +16,13 @@ from typing import Any
 
 import ml_dtypes
 import numpy as np
-import onnx
 import onnxruntime
 import qfuse
-from numpy.typing import ArrayLike, NDArray
-from onnx import TensorProto, helper, numpy_helper
+from graphs import RANDOM, Feed, Graph, attention_graph, token_kernel
+from numpy.typing import NDArray
 
 THREADS = len(os.sched_getaffinity(0))
-RANDOM = np.random.default_rng(0)
 SIZE = 4096
-Feed = dict[str, NDArray[Any]]
-
-
-class Graph:
-    def __init__(self, folder: Path) -> None:
-        self.path = folder / "model.onnx"
-        self.nodes: list[onnx.NodeProto] = []
-        self.constants: list[TensorProto] = []
-
-    def op(self, kind: str, *inputs: str, **attributes: Any) -> str:
-        self.nodes.append(helper.make_node(kind, inputs, [f"v{len(self.nodes)}"], **attributes))
-        return str(self.nodes[-1].output[0])
-
-    def constant(self, value: ArrayLike, dtype: type = np.float32) -> str:
-        self.constants.append(numpy_helper.from_array(np.asarray(value, dtype), f"c{len(self.constants)}"))
-        return str(self.constants[-1].name)
-
-    def save(self, feed: Feed, outputs: list[str], opset: int) -> Path:
-        inputs = [
-            helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(array.dtype), array.shape)
-            for name, array in feed.items()
-        ]
-        results = [helper.make_empty_tensor_value_info(name) for name in outputs]
-        graph = helper.make_graph(self.nodes, "kernel", inputs, results, self.constants)
-        onnx.save(helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)], ir_version=10), self.path)
-        return self.path
 
 
 def median_ms(*calls: Callable[[], object]) -> list[float]:
@@ -80,48 +52,6 @@ def theirs(path: Path, feed: Feed) -> Callable[[], object]:
     return lambda: session.run(None, feed)
 
 
-def token_kernel(graph: Graph, variant: str, dtype: type) -> tuple[Feed, list[str]]:
-    narrow = helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
-    feed: Feed = {"x": RANDOM.normal(size=(SIZE, 2 * SIZE if variant == "silu-mul" else SIZE)).astype(dtype)}
-
-    def row() -> str:
-        return graph.constant(RANDOM.uniform(0.5, 2, SIZE))
-
-    def wide(x: str) -> str:
-        return graph.op("Cast", x, to=TensorProto.FLOAT)
-
-    def codes(y: str) -> list[str]:
-        u = wide(y) if variant == "plain" else graph.op("Mul", wide(y), row())
-        scale = graph.op(
-            "Div", graph.op("ReduceMax", graph.op("Abs", u), graph.constant([-1], np.int64)), graph.constant(127)
-        )
-        rounded = graph.op(
-            "Clip", graph.op("Round", graph.op("Div", u, scale)), graph.constant(-127), graph.constant(127)
-        )
-        return [graph.op("Cast", rounded, to=TensorProto.INT8), scale]
-
-    def norm(h: str) -> str:
-        parts = (
-            ("RMSNormalization", wide(h), row()) if "rms" in variant else ("LayerNormalization", wide(h), row(), row())
-        )
-        return graph.op("Cast", graph.op(*parts), to=narrow)
-
-    if variant in ("plain", "smoothed"):
-        return feed, codes("x")
-    if variant == "silu-mul":
-        bounds = ([0], [SIZE]), ([SIZE], [2 * SIZE])
-        gates, values = (
-            graph.op("Slice", "x", *(graph.constant(at, np.int64) for at in (*pair, [1]))) for pair in bounds
-        )
-        silu = graph.op("Mul", gates := wide(gates), graph.op("Sigmoid", gates))
-        return feed, codes(graph.op("Mul", graph.op("Cast", silu, to=narrow), values))
-    if variant == "two-branch":
-        return feed, codes(norm("x")) + codes(norm("x"))
-    feed["residual"] = RANDOM.normal(size=(SIZE, SIZE)).astype(dtype)
-    y = norm(h := graph.op("Add", "x", "residual"))
-    return feed, [*codes(y), *(codes(norm(h)) if "two" in variant else []), y if "post" in variant else h]
-
-
 def tokens(folder: Path) -> None:
     source, target = np.ones((2, THREADS, (128 << 20) // THREADS), np.uint8)
     with ThreadPoolExecutor(THREADS) as pool:
@@ -129,7 +59,7 @@ def tokens(folder: Path) -> None:
         for dtype in (np.float32, np.float16):
             for variant in "plain smoothed silu-mul rms-pre rms-post layer two-branch two-branch-residual".split():
                 graph = Graph(folder)
-                feed, outputs = token_kernel(graph, variant, dtype)
+                feed, outputs = token_kernel(graph, variant, dtype, SIZE, SIZE)
                 path = graph.save(feed, outputs, 23)
                 session = qfuse.InferenceSession(path)
                 moved = sum(array.nbytes for array in [*feed.values(), *session.run(None, feed)])
@@ -139,21 +69,6 @@ def tokens(folder: Path) -> None:
                 share = moved / ms / (2 * source.nbytes / copy)
                 name = f"{variant} {dtype.__name__}"
                 print(f"{name:28} {ms:6.2f} {moved / ms / 1e6:6.1f} {share:10.0%} {peer / ms:12.1f}x")
-
-
-def attention_graph(folder: Path, feed: Feed, int8: bool = False, order: tuple[int, ...] = (0, 1, 2, 3)) -> Path:
-    graph = Graph(folder)
-
-    def coded(x: str, scale: float, dtype: type) -> str:
-        coding = graph.constant(scale), graph.constant(0, dtype)
-        return graph.op("DequantizeLinear", graph.op("QuantizeLinear", x, *coding), *coding) if int8 else x
-
-    q, k, v = (graph.op("Transpose", coded(name, 0.04, np.int8), perm=order) for name in "qkv")
-    scores = graph.op("MatMul", q, graph.op("Transpose", k, perm=[0, 1, 3, 2]))
-    weights = graph.op("Softmax", graph.op("Mul", scores, graph.constant(feed["q"].shape[-1] ** -0.5)))
-    return graph.save(
-        feed, [graph.op("Transpose", graph.op("MatMul", coded(weights, 1 / 2550, np.uint8), v), perm=order)], 17
-    )
 
 
 def operands(*shape: int) -> Feed:

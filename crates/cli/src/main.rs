@@ -1,12 +1,12 @@
 use anyhow::{Context, Result, ensure};
-use clap::builder::{PossibleValuesParser, TypedValueParser};
+
 use clap::{Args, Parser, ValueEnum};
 use qfuse::bench::{Inputs, bench};
 use qfuse::verify::{Limits, verify};
 use qfuse::{Attention, Options, Quantize, qf, refuse_overwriting, report::Report};
-use qfuse_runner::{CpuArgs, RunArgs};
+use qfuse_runner::{MachineArgs, RunArgs, one_of};
 use std::io::{ErrorKind, Write};
-use std::{fmt::Display, path::PathBuf, process::ExitCode, str::FromStr};
+use std::{fmt::Display, path::PathBuf, process::ExitCode};
 
 /// Compiles ONNX models into fused, quantized programs.
 #[derive(Parser)]
@@ -99,7 +99,7 @@ struct Source {
     #[arg(long, value_name = "NAME")]
     disable_rule: Vec<String>,
     #[command(flatten)]
-    cpu: CpuArgs,
+    machine: MachineArgs,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -114,13 +114,6 @@ enum ReportFormat {
     Json,
     /// The compiled graph, one node a line
     Graph,
-}
-
-fn one_of<T>() -> impl TypedValueParser<Value = T>
-where
-    T: strum::VariantNames + FromStr<Err = strum::ParseError> + Clone + Send + Sync + 'static,
-{
-    PossibleValuesParser::new(T::VARIANTS).try_map(|name| name.parse::<T>())
 }
 
 fn named_size(text: &str) -> Result<(String, usize)> {
@@ -139,7 +132,9 @@ impl Source {
             attention_scales: self.attention_scales.clone(),
             no_fuse: self.no_fuse,
             disabled_rules: self.disable_rule.clone(),
-            cpu: self.cpu.cpu()?,
+            target: self.machine.target,
+            f16: self.machine.f16,
+            cpu: self.machine.cpu()?,
         })
     }
 }
@@ -175,14 +170,18 @@ fn execute(command: Command) -> Result<()> {
             let model = qfuse::load(&source.model, &source.options()?)?;
             let runner = executable.then(|| runner(&model)).transpose()?;
             runner.map_or_else(|| qf::save(&model, &output), |runner| qf::save_executable(&model, &runner, &output))?;
-            print(format_args!("{}: {}", output.display(), Report::new(&model).summary()))
+            let is_for_gpu = source.machine.target != qfuse::Target::Cpu;
+            let hint =
+                if is_for_gpu { "\nThe file is the same for every target: pass --target when you run it." } else { "" };
+            print(format_args!("{}: {}{hint}", output.display(), Report::new(&model).summary()))
         }
         Command::Run { source, files } => files.run(&source.model, || qfuse::open(&source.model, &source.options()?)),
         Command::Report { source, format } => {
-            let model = qfuse::load(&source.model, &source.options()?)?;
+            let options = source.options()?;
+            let model = qfuse::load(&source.model, &options)?;
             match format {
-                ReportFormat::Text => print(Report::new(&model)),
-                ReportFormat::Json => print(serde_json::to_string_pretty(&Report::new(&model))?),
+                ReportFormat::Text => Format::Text.print(&Report::for_target(&model, &options)),
+                ReportFormat::Json => Format::Json.print(&Report::for_target(&model, &options)),
                 ReportFormat::Graph => print(model.graph.to_string().trim_end()),
             }
         }

@@ -49,6 +49,8 @@ pub(crate) fn parse(keywords: Option<&Bound<PyDict>>) -> PyResult<Options> {
             "attention_scales" => options.attention_scales = value.extract()?,
             "no_fuse" => options.no_fuse = value.extract()?,
             "disable_rule" => options.disabled_rules = strings(&value)?,
+            "target" => options.target = one_of("target", &value)?.unwrap_or_default(),
+            "f16" => options.f16 = value.extract()?,
             "threads" => {
                 options.cpu.threads = value.extract().map_err(|_| PyValueError::new_err("threads must be 1 or more"))?
             }

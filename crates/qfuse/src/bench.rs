@@ -1,11 +1,12 @@
 //! Times a model unfused and fused, side by side, on the same GEMM and threads.
 
 use crate::compile::{compile_graph, is_compiled, load, unfused};
-use crate::report::Kernel;
+use crate::report::{Kernel, OnGpu};
 use crate::{Options, Session, examples, table::table};
 use anyhow::{Context, Result};
 use itertools::Itertools;
-use qfuse_ir::{Feed, Graph, npz};
+use qfuse_ir::{Feed, Graph, NodeId, npz};
+use qfuse_runtime::Profile;
 use serde::Serialize;
 use std::fmt;
 use std::path::{Path, PathBuf};
@@ -24,6 +25,7 @@ pub enum Inputs {
 
 #[derive(Debug, Serialize)]
 pub struct Bench {
+    pub target: String,
     pub isa: String,
     pub threads: usize,
     /// Those of the first batch.
@@ -39,7 +41,9 @@ pub struct Variant {
     pub median_ms: f64,
     /// From the first to the third quartile.
     pub spread_ms: f64,
-    /// Over the first variant.
+    /// How much of a call a GPU works for, without the copies to it and from it.
+    pub device_ms: Option<f64>,
+    /// Over the first variant, by the device's time where there is one.
     pub speed_up: f64,
     /// The lowest signal-to-noise ratio of any output against the first variant's. `None` where they are equal.
     pub snr_db: Option<f64>,
@@ -51,6 +55,8 @@ pub struct Timed {
     #[serde(flatten)]
     pub kernel: Kernel,
     pub median_ms: f64,
+    /// On a GPU, the name and milliseconds of each of its launches, repeated by itself.
+    pub launches: Vec<(&'static str, f64)>,
 }
 
 fn variants(path: &Path, options: &Options) -> Result<Vec<(String, Graph)>> {
@@ -64,7 +70,10 @@ fn variants(path: &Path, options: &Options) -> Result<Vec<(String, Graph)>> {
     };
     let mut graphs = vec![];
     for no_fuse in [true, false] {
-        graphs.push((format!("{} f32", label(no_fuse)), compile(&Options { no_fuse, ..options.exact() })?.graph));
+        graphs.push((
+            format!("{} {}", label(no_fuse), if options.f16 { "f16" } else { "f32" }),
+            compile(&Options { no_fuse, ..options.exact() })?.graph,
+        ));
     }
     let attention = options.attention.map(|attention| format!("{attention} attention"));
     if let Some(precision) =
@@ -101,21 +110,40 @@ pub fn snr_db(got: &[f64], wanted: &[f64]) -> f64 {
     if noise == 0.0 { f64::INFINITY } else { 10.0 * (signal / noise).log10() }
 }
 
-/// The time of every node, for each of some passes over the feeds.
-fn profile(session: &Session, feeds: &[Feed]) -> Result<Vec<Vec<Duration>>> {
+/// Some passes over the feeds, each with the profile of every feed.
+fn profile(session: &Session, feeds: &[Feed]) -> Result<Vec<Vec<Profile>>> {
     let (start, mut passes) = (Instant::now(), vec![]);
     while passes.len() < 3 || start.elapsed() < TURN {
-        let runs: Vec<Vec<Duration>> = feeds.iter().map(|feed| session.profile(feed)).try_collect()?;
-        passes.push((0..runs[0].len()).map(|node| runs.iter().map(|run| run[node]).sum()).collect());
+        passes.push(feeds.iter().map(|feed| session.profile(feed)).try_collect()?);
     }
     Ok(passes)
+}
+
+fn timed(graph: &Graph, passes: &[Vec<Profile>], options: &Options) -> Vec<Timed> {
+    let gpu = OnGpu::new(graph, options);
+    let totals = |pass: &Vec<Profile>| {
+        let spans = pass.iter().flat_map(|profile| &profile.spans);
+        spans.map(|span| ((span.node, span.launch), span.time)).into_grouping_map().sum()
+    };
+    let medians = passes.iter().flat_map(totals).into_group_map().into_iter().sorted();
+    let mut by_node =
+        medians.map(|((node, launch), times)| (node, (launch, quartiles(times.into_iter())[1]))).into_group_map();
+    let timed = |node: NodeId| {
+        let spans = by_node.remove(&node.index()).unwrap_or_default();
+        Timed {
+            kernel: Kernel::placed(graph, node, gpu.as_ref()),
+            median_ms: spans.iter().fold(0.0, |total, (_, ms)| total + ms),
+            launches: spans.into_iter().filter_map(|(launch, ms)| Some((launch?, ms))).collect(),
+        }
+    };
+    graph.nodes().filter(|&node| graph[node].op.is_kernel()).map(timed).collect()
 }
 
 pub fn bench(path: impl AsRef<Path>, inputs: &Inputs, options: &Options) -> Result<Bench> {
     let options = &options.with_fallback();
     let graphs = variants(path.as_ref(), options)?;
     let feeds = feeds(inputs, &graphs[0].1)?;
-    let sessions: Vec<Session> = graphs.iter().map(|(_, graph)| Session::new(graph, options.cpu)).try_collect()?;
+    let sessions: Vec<Session> = graphs.iter().map(|(_, graph)| options.session(graph)).try_collect()?;
     let pass = |session: &Session| feeds.iter().map(|feed| session.run(feed)).flatten_ok().collect::<Result<Feed>>();
     let mut times = vec![vec![]; sessions.len()];
     for (_, variant) in (0..ROUNDS).cartesian_product(0..sessions.len()) {
@@ -128,14 +156,13 @@ pub fn bench(path: impl AsRef<Path>, inputs: &Inputs, options: &Options) -> Resu
         }
     }
 
-    let (reference, [_, baseline, _]) = (pass(&sessions[0])?, quartiles(times[0].iter().copied()));
-    let mut variants = vec![];
+    let (reference, mut baseline, mut variants) = (pass(&sessions[0])?, None, vec![]);
     for (((name, graph), session), times) in graphs.into_iter().zip(&sessions).zip(times) {
         let ([low, median_ms, high], passes) = (quartiles(times.iter().copied()), profile(session, &feeds)?);
-        let timed = |node| Timed {
-            kernel: Kernel::new(&graph, node),
-            median_ms: quartiles(passes.iter().map(|pass| pass[node.index()]))[1],
-        };
+        let on_device = |pass: &Vec<Profile>| pass.iter().map(|profile| profile.device).sum::<Option<Duration>>();
+        let device_ms =
+            passes.iter().map(on_device).collect::<Option<Vec<_>>>().map(|times| quartiles(times.into_iter())[1]);
+        let compared = device_ms.unwrap_or(median_ms);
         let ratios = pass(session)?
             .into_iter()
             .zip(&reference)
@@ -145,16 +172,18 @@ pub fn bench(path: impl AsRef<Path>, inputs: &Inputs, options: &Options) -> Resu
             runs: times.len(),
             median_ms,
             spread_ms: high - low,
-            speed_up: baseline / median_ms,
+            device_ms,
+            speed_up: *baseline.get_or_insert(compared) / compared,
             snr_db: ratios
                 .map(|db| if db.is_nan() { f64::NEG_INFINITY } else { db })
                 .reduce(f64::min)
                 .filter(|&db| db < f64::INFINITY),
-            kernels: graph.nodes().filter(|&node| graph[node].op.is_kernel()).map(timed).collect(),
+            kernels: timed(&graph, &passes, options),
         });
     }
     let inputs = feeds[0].iter().map(|(name, tensor)| format!("{} {tensor:?}", name.escape_debug())).collect();
     Ok(Bench {
+        target: options.target.to_string(),
         isa: options.cpu.isa.to_string(),
         threads: options.cpu.threads.get(),
         inputs,
@@ -166,9 +195,12 @@ pub fn bench(path: impl AsRef<Path>, inputs: &Inputs, options: &Options) -> Resu
 impl fmt::Display for Bench {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let more = if self.batches > 1 { format!(", and {} more batches", self.batches - 1) } else { String::new() };
-        writeln!(f, "{}, {} threads; {}{more}\n", self.isa, self.threads, self.inputs.join(", "))?;
+        let on_gpu = self.variants.iter().any(|variant| variant.device_ms.is_some());
+        let machine = if on_gpu { self.target.clone() } else { format!("{}, {} threads", self.isa, self.threads) };
+        writeln!(f, "{machine}; {}{more}\n", self.inputs.join(", "))?;
         let row = |variant: &Variant| {
-            let (median, spread) = (format!("{:.3}", variant.median_ms), format!("{:.3}", variant.spread_ms));
+            let (median, spread) =
+                (format!("{:.3}", variant.median_ms), format!("{:.3}", variant.device_ms.unwrap_or(variant.spread_ms)));
             let snr = variant.snr_db.map_or("-".into(), |db| format!("{db:.1}"));
             [
                 variant.name.clone(),
@@ -179,7 +211,8 @@ impl fmt::Display for Bench {
                 snr,
             ]
         };
-        let header = ["variant", "kernels", "median ms", "spread ms", "speed-up", "SNR dB"];
+        let [whole, part] = if on_gpu { ["end-to-end ms", "device ms"] } else { ["median ms", "spread ms"] };
+        let header = ["variant", "kernels", whole, part, "speed-up", "SNR dB"];
         writeln!(f, "{}\n", table(header, &[1, 2, 3, 4, 5], self.variants.iter().map(row)))?;
 
         let Some(last) = self.variants.last() else { return Ok(()) };

@@ -17,14 +17,14 @@ pub fn compile(source: impl AsRef<Path>, target: impl AsRef<Path>, options: &Opt
 
 /// Makes an ONNX or `.qf` file ready to run.
 pub fn open(path: impl AsRef<Path>, options: &Options) -> Result<Session> {
-    Session::new(&load(path, options)?.graph, options.with_fallback().cpu)
+    options.session(&load(path, options)?.graph)
 }
 
 /// Makes a tract model ready to run. It must not have been through tract's `into_optimized`.
 pub fn from_tract(model: &qfuse_import::tract::TypedModel, options: &Options) -> Result<Session> {
     let cpu = options.with_fallback().cpu;
     let graph = qfuse_import::tract::import(model, &cpu).context("cannot import the tract model")?;
-    Session::new(&compile_graph(&graph, options)?.graph, cpu)
+    options.session(&compile_graph(&graph, options)?.graph)
 }
 
 pub(crate) fn is_compiled(path: &Path) -> bool {

@@ -27,6 +27,7 @@ pub mod verify;
 pub use calibration::Calibration;
 pub use compile::{compile, compile_graph, from_tract, load, open};
 pub use options::{Attention, Options, Quantize};
+pub use qfuse_cuda::Target;
 pub use qfuse_fuse::rule_names;
 pub use qfuse_import::{catalog as operator_catalog, operators};
 pub use qfuse_ir::{

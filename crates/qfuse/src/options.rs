@@ -1,6 +1,7 @@
 use crate::Calibration;
 use anyhow::ensure;
-use qfuse_runtime::Cpu;
+use qfuse_cuda::Target;
+use qfuse_runtime::{Cpu, Session};
 use std::path::PathBuf;
 
 /// How to compile and run. By default everything is fused and nothing is approximated.
@@ -20,6 +21,10 @@ pub struct Options {
     /// Runs one kernel for each plain operator.
     pub no_fuse: bool,
     pub disabled_rules: Vec<String>,
+    pub target: Target,
+    /// On a GPU, float layers and attentions multiply f16 numbers and sum in f32.
+    pub f16: bool,
+    /// For compiling, and for whatever runs on the CPU.
     pub cpu: Cpu,
 }
 
@@ -61,6 +66,10 @@ impl Options {
         Self { no_fuse: self.no_fuse, disabled_rules: self.disabled_rules.clone(), cpu: self.cpu, ..Self::default() }
     }
 
+    pub(crate) fn session(&self, graph: &qfuse_ir::Graph) -> anyhow::Result<Session> {
+        self.target.open(graph, self.with_fallback().cpu, self.f16)
+    }
+
     /// Refuses options that would have no effect, or that lack another.
     pub(crate) fn check(&self) -> anyhow::Result<()> {
         let (is_static, is_given) = (self.attention == Some(Attention::Fp8), self.attention_scales.is_some());
@@ -71,6 +80,7 @@ impl Options {
             "a least SNR and nodes to keep in float have no effect without quantization"
         );
         ensure!(self.min_snr.is_none_or(f64::is_finite), "the least SNR is not a number of decibels");
+        self.target.cuda(self.f16)?;
         ensure!(is_static || !is_given, "attention scales are for fp8 attention alone");
         ensure!(
             !is_static || is_given || self.calibration.is_some(),

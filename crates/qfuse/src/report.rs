@@ -1,9 +1,10 @@
 //! What a model was compiled to: its kernels, the rules that made them, and what did not fuse.
 
-use crate::table::table;
+use crate::{Options, table::table};
 use itertools::Itertools;
+use qfuse_cuda::{Cuda, Placement};
 use qfuse_ir::fused::Form;
-use qfuse_ir::{Accuracy, BlockFormat, DType, Graph, Miss, Model, NodeId, NormKind, Op, Products};
+use qfuse_ir::{Accuracy, BlockFormat, DType, Graph, Miss, Model, NodeId, NormKind, Op, Port, Products, Value};
 use serde::Serialize;
 use std::collections::{BTreeMap, HashSet};
 use std::fmt;
@@ -17,6 +18,17 @@ pub struct Report {
     pub rules: BTreeMap<String, usize>,
     pub not_fused: Vec<Miss>,
     pub accuracy: Option<Accuracy>,
+    /// What each call moves between the host and a GPU, in order.
+    pub copies: Vec<Transfer>,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Transfer {
+    /// An input, an output, or the node that makes it.
+    pub value: String,
+    #[serde(rename = "type")]
+    pub ty: String,
+    pub to: &'static str,
 }
 
 #[derive(Clone, Debug, Serialize)]
@@ -24,6 +36,8 @@ pub struct Kernel {
     pub op: String,
     /// What its products multiply. Without products, the codes that it gives, or else the type of its result.
     pub precision: String,
+    /// `cpu` or `cuda`.
+    pub device: &'static str,
     /// The type of the first result.
     pub result: String,
     /// The ONNX nodes that it covers.
@@ -34,6 +48,13 @@ pub struct Kernel {
 }
 
 impl Kernel {
+    pub(crate) fn placed(graph: &Graph, id: NodeId, gpu: Option<&OnGpu>) -> Self {
+        let kernel = Self::new(graph, id);
+        let Some(OnGpu { cuda, .. }) = gpu.filter(|gpu| gpu.placement.is_on_gpu(id)) else { return kernel };
+        let precision = cuda.precision(graph, id).map_or(kernel.precision, |dtype| dtype.to_string());
+        Self { device: "cuda", precision, ..kernel }
+    }
+
     pub(crate) fn new(graph: &Graph, id: NodeId) -> Self {
         let (node, operands) = (&graph[id], graph.operands(id));
         let has = |operand: usize| operands[operand].is_some();
@@ -83,6 +104,7 @@ impl Kernel {
                 .filter(|_| node.op.ending().is_some())
                 .map_or(op.clone(), |codes| format!("{op}-{}", label(codes))),
             precision,
+            device: "cpu",
             result: node.types[0].to_string(),
             nodes: node.origin.names().map(String::from).collect(),
             modules: node.origin.modules.iter().map(|module| module.to_string()).collect(),
@@ -91,19 +113,61 @@ impl Kernel {
     }
 }
 
-fn kernels(graph: &Graph) -> Vec<Kernel> {
+/// A graph under the CUDA target.
+pub(crate) struct OnGpu {
+    cuda: Cuda,
+    placement: Placement,
+}
+
+impl OnGpu {
+    pub fn new(graph: &Graph, options: &Options) -> Option<Self> {
+        Some(Self { cuda: options.target.cuda(options.f16).ok()??, placement: Placement::new(graph) })
+    }
+
+    fn copies(&self, graph: &Graph) -> Vec<Transfer> {
+        let name =
+            |value: Value| match (&graph[value.node].op, graph.outputs.iter().find(|(_, output)| *output == value)) {
+                (Op::Input(Port { name, .. }), _) | (_, Some((name, _))) => name.clone(),
+                (op, None) => graph[value.node].origin.names().last().unwrap_or(op.name()).into(),
+            };
+        let transfer = |qfuse_cuda::Transfer { value, to_gpu }| Transfer {
+            value: name(value),
+            ty: graph[value].to_string(),
+            to: if to_gpu { "cuda" } else { "cpu" },
+        };
+        self.placement.copies(graph).into_iter().map(transfer).collect()
+    }
+}
+
+fn kernels(graph: &Graph, gpu: Option<&OnGpu>) -> Vec<Kernel> {
     let with_nested = |node: NodeId| {
-        std::iter::once(Kernel::new(graph, node)).chain(graph[node].op.bodies().iter().flat_map(kernels))
+        let nested = graph[node].op.bodies().iter().flat_map(|body| kernels(body, None));
+        std::iter::once(Kernel::placed(graph, node, gpu)).chain(nested)
     };
     graph.nodes().filter(|&node| graph[node].op.is_kernel()).flat_map(with_nested).collect()
 }
 
 impl Report {
+    /// For the CPU.
     pub fn new(model: &Model) -> Self {
-        let kernels = kernels(&model.graph);
+        Self::for_target(model, &Options::default())
+    }
+
+    /// For the target of these options. It needs no GPU.
+    pub fn for_target(model: &Model, options: &Options) -> Self {
+        let gpu = OnGpu::new(&model.graph, options);
+        let (kernels, copies) =
+            (kernels(&model.graph, gpu.as_ref()), gpu.map_or(vec![], |gpu| gpu.copies(&model.graph)));
         let rules = kernels.iter().flat_map(|kernel| kernel.rules.clone()).counts().into_iter().collect();
         let accuracy = model.accuracy.clone().map(|accuracy| Accuracy { calibration: Default::default(), ..accuracy });
-        Self { source_hash: model.source_hash.clone(), kernels, rules, not_fused: model.misses.clone(), accuracy }
+        Self {
+            source_hash: model.source_hash.clone(),
+            kernels,
+            rules,
+            not_fused: model.misses.clone(),
+            accuracy,
+            copies,
+        }
     }
 
     pub fn summary(&self) -> String {
@@ -154,7 +218,11 @@ impl fmt::Display for Report {
         let kernel = |(index, kernel): (usize, &Kernel)| {
             [
                 index.to_string(),
-                kernel.op.clone(),
+                if kernel.device == "cpu" && !self.copies.is_empty() {
+                    format!("{} (on the CPU)", kernel.op)
+                } else {
+                    kernel.op.clone()
+                },
                 kernel.precision.clone(),
                 kernel.result.clone(),
                 kernel.modules.first().map_or(String::new(), |module| format!("{module}: ")) + &brief(&kernel.nodes),
@@ -169,6 +237,10 @@ impl fmt::Display for Report {
                 self.kernels.iter().enumerate().map(kernel)
             )
         )?;
+        if !self.copies.is_empty() {
+            let copies = self.copies.iter().map(|copy| [copy.value.clone(), copy.ty.clone(), copy.to.into()]);
+            writeln!(f, "{}\n", table(["copied in each call", "type", "to"], &[], copies))?;
+        }
         if !self.rules.is_empty() {
             let rules = self.rules.iter().map(|(rule, kernels)| [rule.clone(), kernels.to_string()]);
             writeln!(f, "{}\n", table(["rule", "kernels"], &[1], rules))?;

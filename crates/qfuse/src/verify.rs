@@ -144,10 +144,8 @@ pub fn verify(model: &Path, reference: Option<&Path>, inputs: &Path, options: &O
     let recognised = qfuse_fuse::Fuser::new(&options.cpu, &options.disabled_rules)?
         .recognise(&imported.graph)?
         .finished(&options.cpu)?;
-    let (sessions, padding) = (
-        [Session::new(&compiled.graph, options.cpu)?, Session::new(&unfused, options.cpu)?],
-        Padding::new(&recognised),
-    );
+    let (sessions, padding) =
+        ([options.session(&compiled.graph)?, Session::new(&unfused, options.cpu)?], Padding::new(&recognised));
     let [names, reference_names] =
         sessions.each_ref().map(|session| session.outputs().iter().map(|port| port.name.clone()).collect_vec());
     ensure!(

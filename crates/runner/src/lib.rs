@@ -2,23 +2,38 @@
 //! command shares. It holds the runtime alone: no importer and no rules.
 
 use anyhow::{Context, Result};
+use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{Args, Parser};
+use qfuse_cuda::Target;
 use qfuse_ir::{npz, qf, refuse_overwriting};
 use qfuse_runtime::{Cpu, Fallback, Isa, Session};
 use std::path::{Path, PathBuf};
-use std::{num::NonZero, process::ExitCode};
+use std::{num::NonZero, process::ExitCode, str::FromStr};
 
 #[derive(Args)]
-pub struct CpuArgs {
+pub struct MachineArgs {
     /// Threads to use [default: as many as the process may run]
     #[arg(long, value_name = "N")]
     threads: Option<NonZero<usize>>,
     /// Instruction set: avx512-vnni, avx2 or portable [default: the best that the processor has]
     #[arg(long, value_name = "NAME")]
     isa: Option<String>,
+    /// Where the model runs. cuda-portable keeps to the kernels that every GPU from Ampere on has
+    #[arg(long, value_parser = one_of::<Target>(), default_value = "cpu")]
+    pub target: Target,
+    /// On a GPU, multiply f16 numbers in float layers and attentions
+    #[arg(long)]
+    pub f16: bool,
 }
 
-impl CpuArgs {
+pub fn one_of<T>() -> impl TypedValueParser<Value = T>
+where
+    T: strum::VariantNames + FromStr<Err = strum::ParseError> + Clone + Send + Sync + 'static,
+{
+    PossibleValuesParser::new(T::VARIANTS).try_map(|name| name.parse::<T>())
+}
+
+impl MachineArgs {
     pub fn cpu(&self) -> Result<Cpu> {
         let isa = self.isa.as_deref().map(str::parse::<Isa>).transpose().map_err(anyhow::Error::msg)?;
         Ok(Cpu::new(isa, self.threads))
@@ -65,15 +80,16 @@ enum Command {
         #[command(flatten)]
         files: RunArgs,
         #[command(flatten)]
-        cpu: CpuArgs,
+        machine: MachineArgs,
     },
 }
 
 pub fn main(fallback: Option<&'static dyn Fallback>) -> ExitCode {
-    let Command::Run { files, cpu } = Command::parse();
+    let Command::Run { files, machine } = Command::parse();
+    let open = |own: &Path| machine.target.open(&qf::load(own)?.graph, Cpu { fallback, ..machine.cpu()? }, machine.f16);
     exit(
         std::env::current_exe()
             .context("cannot find this program's own file")
-            .and_then(|own| files.run(&own, || Session::new(&qf::load(&own)?.graph, Cpu { fallback, ..cpu.cpu()? }))),
+            .and_then(|own| files.run(&own, || open(&own))),
     )
 }

@@ -1,5 +1,6 @@
 //! Decoding with a KV cache that stays inside and grows in place.
 
+use crate::host::Host;
 use crate::plan::Plan;
 use crate::program::Program;
 use crate::workspace::Workspace;
@@ -50,7 +51,8 @@ pub struct Decoder {
 
 impl Decoder {
     pub fn new(session: Arc<Session>) -> Result<Self> {
-        let (program, caches) = (&session.program, caches(&session.program));
+        let Host { program, threads, .. } = session.host()?;
+        let caches = caches(program);
         ensure!(
             !caches.is_empty(),
             "the model has no KV cache that goes from an input straight to fused attentions and an output"
@@ -61,7 +63,7 @@ impl Decoder {
         };
         let outputs: Vec<usize> = (0..program.outputs.len()).filter(|&output| !is_cached(output)).collect();
         Ok(Self {
-            workspace: Workspace::new(program, &session.threads),
+            workspace: Workspace::new(program, threads),
             plan: Arc::new(Plan::with_caches(
                 program,
                 &outputs,
@@ -104,7 +106,7 @@ impl Decoder {
 
     /// Like [`Self::step`], but passes each output to `take`.
     pub fn step_with(&mut self, inputs: &[(&str, TensorView)], take: impl FnMut(Output)) -> Result<()> {
-        let (program, given) = (&self.session.program, inputs::bind(&self.inputs, inputs)?);
+        let (program, given) = (&self.session.host()?.program, inputs::bind(&self.inputs, inputs)?);
         let past_shape = |(index, cache): (usize, &Cache)| {
             let Port { name, ty } = &program.inputs[cache.input];
             let (declared, held) = (ty.shape.as_deref().unwrap_or_default(), self.shapes.get(index));

@@ -59,7 +59,7 @@ fn check(port: &Port, view: TensorView, ports: &[Port], bound: &[TensorView]) ->
 }
 
 /// The first input that has an axis of this name, and that axis's size.
-pub(crate) fn symbol<'a>(ports: &'a [Port], inputs: &[TensorView], name: &str) -> Option<(&'a Port, usize)> {
+pub fn symbol<'a>(ports: &'a [Port], inputs: &[TensorView], name: &str) -> Option<(&'a Port, usize)> {
     ports.iter().zip(inputs).find_map(|(port, view)| {
         let axis =
             port.ty.shape.as_ref()?.iter().position(|dim| dim.as_symbol().is_some_and(|symbol| &**symbol == name))?;

@@ -1,20 +1,25 @@
-//! Runs graphs. A [`Session`] is an immutable program, a plan for each set of requested outputs, and a pool of
-//! workspaces, one for each call in flight.
+//! Runs graphs. A [`Session`] checks a call's inputs and hands them to a [`Backend`], of which the CPU's is here.
 
+mod backend;
 mod cache;
 mod cpu;
 mod decoder;
 mod fallback;
+mod host;
 mod inputs;
 mod nested;
 mod output;
 mod plan;
 mod program;
 mod session;
+mod slots;
 mod workspace;
 
+pub use backend::{Backend, Profile, Span};
 pub use decoder::Decoder;
 pub use fallback::{Fallback, ForeignKernel};
 pub use output::{Lease, Output};
 pub use qfuse_kernels::Isa;
 pub use session::{Cpu, Session};
+pub use slots::Slots;
+pub use {cpu::strides_of, inputs::symbol};

@@ -1,9 +1,9 @@
 //! Decides which steps a set of outputs needs and where each value lives. Nothing here depends on a call's sizes.
 
+use crate::Slots;
 use crate::program::{Program, Step};
 use itertools::Itertools;
 use qfuse_ir::{Dim, Op};
-use std::collections::HashMap;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Place {
@@ -66,10 +66,7 @@ impl Plan {
         let mut places = vec![Place::Nowhere; program.types.len()];
         let inputs = program.steps.iter().filter(|step| matches!(step.op, Op::Input(_)));
         inputs.enumerate().for_each(|(input, step)| places[step.results.start] = Place::Input(input));
-        // A slot is reused by values of the same symbolic size, the most recently freed and so warmest first.
-        let mut free: HashMap<Dim, Vec<usize>> = HashMap::new();
-        let mut expiring: HashMap<usize, Vec<(Dim, usize)>> = HashMap::new();
-        let mut slots = 0;
+        let mut slots = Slots::default();
         for &index in &steps {
             let step = &program.steps[index];
             for (result, value) in step.results.clone().enumerate() {
@@ -84,16 +81,11 @@ impl Plan {
                     _ => {
                         let ty = &program.types[value];
                         let bytes = &ty.shape.as_ref().map_or(Dim::Unknown, Dim::product) * &ty.dtype.size().into();
-                        let slot = free.get_mut(&bytes).and_then(Vec::pop).unwrap_or(slots);
-                        slots = slots.max(slot + 1);
-                        expiring.entry(last_use[value].unwrap_or(index)).or_default().push((bytes, slot));
-                        Place::Slot(slot)
+                        Place::Slot(slots.take(bytes, last_use[value].unwrap_or(index)))
                     }
                 };
             }
-            for (bytes, slot) in expiring.remove(&index).unwrap_or_default() {
-                free.entry(bytes).or_default().push(slot);
-            }
+            slots.end_step(index);
         }
 
         let follows = |step: &Step| {
@@ -104,6 +96,6 @@ impl Plan {
         let shapes_follow_inputs = steps.iter().all(|&index| follows(&program.steps[index]));
         let sharers = outputs.iter().map(|&value| places[value]).counts();
         let alone = outputs.iter().map(|&value| sharers[&places[value]] == 1).collect();
-        Self { alone, steps, places, slots, caches: caches.len(), outputs, shapes_follow_inputs }
+        Self { alone, steps, places, slots: slots.sizes().len(), caches: caches.len(), outputs, shapes_follow_inputs }
     }
 }

@@ -1,13 +1,10 @@
-use crate::cpu::Threads;
-use crate::{Fallback, Isa, Output, inputs, plan::Plan, program::Program, workspace::Workspace};
-use anyhow::{Context, Result, ensure};
+use crate::host::Host;
+use crate::{Backend, Fallback, Isa, Output, Profile, inputs};
+use anyhow::{Context, Result};
 use itertools::Itertools;
-use qfuse_ir::{Engine, Feed, Graph, Port, Prepared, Tensor, TensorView};
+use qfuse_ir::{Engine, Feed, Graph, Port, Prepared, Tensor, TensorView, Value};
 use smallvec::SmallVec;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::{collections::HashMap, num::NonZero, time::Duration};
-
-const MOST_THREADS: usize = 1024;
+use std::{any::Any, num::NonZero};
 
 /// How to use the processor.
 #[derive(Clone, Copy, Debug)]
@@ -41,41 +38,39 @@ impl Engine for Cpu {
     }
 }
 
-/// A graph made ready for this processor. Any number of threads may call it at once.
+/// A graph made ready to run. Any number of threads may call it at once.
 pub struct Session {
-    pub(crate) program: Program,
-    pub(crate) threads: Threads,
-    plans: Mutex<HashMap<Vec<usize>, Arc<Plan>>>,
-    idle: Mutex<Vec<Workspace>>,
-}
-
-/// Neither cache can be left half-changed, so a panic in another call is no reason to stop.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+    inputs: Vec<Port>,
+    outputs: Vec<Port>,
+    backend: Box<dyn Backend>,
 }
 
 impl Session {
+    /// On this processor.
     pub fn new(graph: &Graph, cpu: Cpu) -> Result<Self> {
-        ensure!(
-            cpu.threads.get() <= MOST_THREADS,
-            "{} threads were asked for; the limit is {MOST_THREADS}",
-            cpu.threads
-        );
-        let threads = Threads::new(cpu.threads.get())?;
-        Ok(Self {
-            program: Program::new(graph, cpu, &threads)?,
-            threads,
-            plans: Mutex::default(),
-            idle: Mutex::default(),
-        })
+        Ok(Self::on(graph, Host::new(graph, cpu)?))
+    }
+
+    /// On a back end that was made for this graph.
+    pub fn on(graph: &Graph, backend: impl Backend) -> Self {
+        let output = |(name, value): &(String, Value)| Port { name: name.clone(), ty: graph[*value].clone() };
+        Self {
+            inputs: graph.inputs().map(|(_, port)| port.clone()).collect(),
+            outputs: graph.outputs.iter().map(output).collect(),
+            backend: Box::new(backend),
+        }
     }
 
     pub fn inputs(&self) -> &[Port] {
-        &self.program.inputs
+        &self.inputs
     }
 
     pub fn outputs(&self) -> &[Port] {
-        &self.program.outputs
+        &self.outputs
+    }
+
+    pub(crate) fn host(&self) -> Result<&Host> {
+        (&*self.backend as &dyn Any).downcast_ref().context("only the CPU target keeps a KV cache inside")
     }
 
     /// Computes every output.
@@ -96,35 +91,9 @@ impl Session {
         &self,
         inputs: &[(&str, TensorView)],
         outputs: Option<&[&str]>,
-        take: impl FnMut(Output),
+        mut take: impl FnMut(Output),
     ) -> Result<()> {
-        self.call(inputs, outputs, None, take)
-    }
-
-    /// Runs once and gives the time of each node of the graph, by its index.
-    pub fn profile(&self, feed: &[(String, Tensor)]) -> Result<Vec<Duration>> {
-        let mut times = vec![Duration::ZERO; self.program.steps.len()];
-        self.call(&views(feed), None, Some(&mut times), |_| {})?;
-        Ok(times)
-    }
-
-    fn call(
-        &self,
-        inputs: &[(&str, TensorView)],
-        outputs: Option<&[&str]>,
-        times: Option<&mut [Duration]>,
-        take: impl FnMut(Output),
-    ) -> Result<()> {
-        let inputs = inputs::bind(self.inputs(), inputs)?;
-        let plan = self.plan(outputs)?;
-        let idle = lock(&self.idle).pop();
-        let mut workspace = idle.unwrap_or_else(|| Workspace::new(&self.program, &self.threads));
-        let result = workspace.run(&self.program, &plan, &inputs, times, take);
-        lock(&self.idle).push(workspace);
-        result
-    }
-
-    fn plan(&self, outputs: Option<&[&str]>) -> Result<Arc<Plan>> {
+        let inputs = inputs::bind(&self.inputs, inputs)?;
         let position = |name: &&str| {
             let known = self.outputs().iter().map(|port| &port.name);
             let unknown = || format!("the model has no output '{name}'; it has '{}'", known.clone().format("', '"));
@@ -134,13 +103,12 @@ impl Session {
             Some(names) => names.iter().map(position).try_collect()?,
             None => (0..self.outputs().len()).collect(),
         };
-        let mut plans = lock(&self.plans);
-        if let Some(plan) = plans.get(&wanted[..]) {
-            return Ok(plan.clone());
-        }
-        let plan = Arc::new(Plan::new(&self.program, &wanted));
-        plans.insert(wanted.to_vec(), plan.clone());
-        Ok(plan)
+        self.backend.run(&inputs, &wanted, &mut take)
+    }
+
+    /// Runs, and gives the time of each node of the graph.
+    pub fn profile(&self, feed: &[(String, Tensor)]) -> Result<Profile> {
+        self.backend.profile(&inputs::bind(&self.inputs, &views(feed))?)
     }
 }
 

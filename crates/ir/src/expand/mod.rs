@@ -25,7 +25,8 @@ fn present<const N: usize>(operands: &[Option<Value>]) -> Result<[Value; N]> {
 }
 
 impl Builder<'_> {
-    fn expand(&mut self, op: Op, operands: &[Option<Value>]) -> Result<Values> {
+    /// Adds an operator as plain ones.
+    pub fn expand(&mut self, op: Op, operands: &[Option<Value>]) -> Result<Values> {
         if let Some((body, arity, ending)) = op.before_ending() {
             let mut results = self.expand(body, &operands[..arity])?;
             results.extend(self.add(ending.op(), &[&[Some(results[0])], &operands[arity..]].concat())?);

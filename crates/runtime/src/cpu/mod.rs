@@ -13,6 +13,7 @@ mod team;
 mod weights;
 mod window;
 
+pub use strided::strides_of;
 pub(crate) use team::{Team, Threads};
 pub(crate) use weights::Weights;
 

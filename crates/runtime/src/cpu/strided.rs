@@ -5,7 +5,7 @@ use std::ops::Range;
 
 pub(super) type Strides = SmallVec<[isize; 5]>;
 
-pub(super) fn strides_of(shape: &[usize]) -> Strides {
+pub fn strides_of(shape: &[usize]) -> Strides {
     (0..shape.len()).map(|axis| shape[axis + 1..].iter().product::<usize>() as isize).collect()
 }
 

@@ -1,0 +1,114 @@
+//! What a session keeps on the GPU: its weights, one arena, and a replay for each recent set of shapes.
+
+use crate::array::Memory;
+use crate::device::{Allocation, Device, Pinned};
+use crate::memory::Layout;
+use crate::replay::Replay;
+use crate::weights::Weight;
+use crate::{Cuda, fixed, lower};
+use anyhow::{Context, Result};
+use indexmap::IndexMap;
+use qfuse_ir::{Graph, TensorView};
+use qfuse_runtime::{Cpu, Output, Profile};
+use std::collections::HashMap;
+use std::sync::{Arc, Weak};
+
+const MOST_REPLAYS: usize = 64;
+/// Up to this size, the arena grows in doublings, because growing it discards every replay.
+const MOST_DOUBLED: usize = 1 << 28;
+
+/// A stage that runs on the GPU.
+pub(crate) struct Region {
+    id: [usize; 2],
+    sizing_inputs: Vec<bool>,
+}
+
+/// A region, and of each input its shape and the bytes that decide sizes.
+type Key = ([usize; 2], Vec<(Vec<usize>, Vec<u8>)>);
+
+impl Region {
+    pub fn new(graph: &Graph, id: [usize; 2]) -> Self {
+        Self { id, sizing_inputs: fixed::sizing_inputs(graph) }
+    }
+
+    fn key(&self, inputs: &[TensorView]) -> Key {
+        let part = |(view, &sizes): (&TensorView, &bool)| (view.shape.to_vec(), if sizes { view.bytes.to_vec() } else { vec![] });
+        (self.id, inputs.iter().zip(&self.sizing_inputs).map(part).collect())
+    }
+}
+
+pub(crate) struct Gpu {
+    cuda: Cuda,
+    cpu: Cpu,
+    /// The most recently used is last.
+    replays: IndexMap<Key, Replay>,
+    /// A weight stays for as long as a replay reads it.
+    weights: HashMap<Weight, Weak<Allocation>>,
+    arena: Option<Arc<Allocation>>,
+    staging: Pinned,
+    device: Device,
+}
+
+fn roomy(size: usize) -> usize {
+    if size <= MOST_DOUBLED { size.next_power_of_two() } else { size }
+}
+
+impl Gpu {
+    pub fn open(cuda: Cuda, cpu: Cpu) -> Result<Self> {
+        let device = Device::open()?;
+        let (replays, weights) = Default::default();
+        Ok(Self { cuda, cpu, replays, weights, arena: None, staging: device.pin(0)?, device })
+    }
+
+    pub fn run(&mut self, region: &Region, graph: &Graph, inputs: &[TensorView], take: &mut dyn FnMut(Output)) -> Result<()> {
+        self.device.enter()?;
+        let key = region.key(inputs);
+        let replay = self.replays.shift_remove(&key).map_or_else(|| self.record(graph, inputs), Ok)?;
+        let outcome = replay.run(&self.device, self.staging.bytes(), inputs, take);
+        self.replays.insert(key, replay);
+        outcome
+    }
+
+    pub fn profile_last(&self) -> Result<Profile> {
+        self.replays.last().context("nothing has run")?.1.profile(&self.device)
+    }
+
+    fn weight(&mut self, weight: &Weight) -> Result<Arc<Allocation>> {
+        if let Some(allocation) = self.weights.get(weight).and_then(Weak::upgrade) {
+            return Ok(allocation);
+        }
+        let bytes = weight.bytes();
+        let allocation = Arc::new(self.device.allocate(bytes.len(), "for a weight")?);
+        // SAFETY: the allocation has this size, and the copy is finished at once.
+        unsafe { self.device.upload(allocation.address, &bytes) }.and_then(|()| self.device.finish())?;
+        weight.release_pages();
+        self.weights.insert(weight.clone(), Arc::downgrade(&allocation));
+        Ok(allocation)
+    }
+
+    fn record(&mut self, graph: &Graph, inputs: &[TensorView]) -> Result<Replay> {
+        let lowered = lower::lower(graph, inputs, self.cuda, self.device.card, self.cpu)?;
+        self.device.load(&lowered.launches)?;
+        let mut weights = HashMap::new();
+        for memory in lowered.launches.iter().flat_map(|launch| launch.memories()) {
+            if let Memory::Weight(weight) = memory {
+                weights.insert(weight.clone(), self.weight(weight)?);
+            }
+        }
+        let layout = Layout::new(&lowered);
+        let arena = match self.arena.take().filter(|arena| arena.size >= layout.size) {
+            Some(arena) => arena,
+            None => {
+                self.replays.clear();
+                Arc::new(self.device.allocate(roomy(layout.size), "for the values of a call")?)
+            }
+        };
+        self.arena = Some(arena.clone());
+        if self.staging.bytes().len() < layout.end_of_outputs {
+            self.staging = self.device.pin(roomy(layout.end_of_outputs))?;
+        }
+        self.replays.drain(..(self.replays.len() + 1).saturating_sub(MOST_REPLAYS));
+        self.weights.retain(|_, allocation| allocation.strong_count() > 0);
+        Replay::new(&self.device, lowered, layout, arena, weights)
+    }
+}
