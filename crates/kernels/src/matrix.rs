@@ -90,6 +90,23 @@ impl<'a, T> MatrixMut<'a, T> {
         unsafe { self.share(rows, columns) }
     }
 
+    #[inline]
+    pub fn rows_mut(&mut self, rows: Range<usize>) -> MatrixMut<'_, T> {
+        self.block(rows, 0..self.columns)
+    }
+
+    /// The rows for reading. There must be no gaps between them, since those may belong to another block.
+    #[inline]
+    pub fn as_matrix(&mut self) -> Matrix<'_, T> {
+        assert!(self.rows <= 1 || self.stride == self.columns);
+        // SAFETY: these are the view's own elements, and it stays borrowed.
+        Matrix::new(
+            unsafe { std::slice::from_raw_parts(self.start, self.rows * self.columns) },
+            self.rows,
+            self.columns,
+        )
+    }
+
     /// A block that does not keep others from being taken.
     ///
     /// # Safety

@@ -1,156 +1,297 @@
 //! The body of the per-token kernels: add up to three rows, then normalise, gate or keep the sum.
 //! [`crate::quantize`] and [`crate::codes`] have the endings that turn the result into codes.
 //!
+//! Each pass goes over a group of tokens before the next starts. They then share one reduction, one square root and
+//! one reading of the weights.
+//!
 //! ```
+//! use bytemuck::{cast_slice, cast_slice_mut};
 //! use qfuse_kernels::norm::{Branch, Norm};
-//! use qfuse_kernels::{Ahead, Isa, quantize};
+//! use qfuse_kernels::quantize::{self, Peaks};
+//! use qfuse_kernels::{Isa, Matrix, MatrixMut, Traffic};
 //! use qfuse_scalar::{DType, NormKind, f16};
 //!
 //! // Residual RMSNorm of an f16 token to int8, keeping the sum.
 //! let (isa, x, residual) = (Isa::best(), [1.0, -3.0].map(f16::from_f32), [2.0, -1.0].map(f16::from_f32));
-//! let norm = Norm { kind: NormKind::Rms, epsilon: 1e-5, rounding: DType::F16, ahead: Ahead::default() };
-//! let (mut sum, mut y, mut codes) = ([f16::ZERO; 2], [0.0; 2], [0; 2]);
-//! norm.apply(isa, &[&x, &residual], Some(&mut sum), Branch { weight: None, shift: None, out: &mut y }, None);
-//! let scale = quantize::symmetric(isa, &y, None, &mut codes, Ahead::default());
+//! let norm = Norm { kind: NormKind::Rms, epsilon: 1e-5, terms: DType::F16, rounding: DType::F16 };
+//! let (mut sum, mut y, mut codes, mut scale) = ([f16::ZERO; 2], [0.0; 2], [0; 2], [0.0]);
+//! let kept = MatrixMut::new(cast_slice_mut(&mut sum), 1, 4);
+//! let branch = Branch::new(MatrixMut::new(&mut y, 1, 2));
+//! norm.apply(isa, &[&[cast_slice(&x)], &[cast_slice(&residual)]], Some(kept), &mut [branch], Traffic::default());
+//! let coded = (MatrixMut::new(&mut codes, 1, 2), MatrixMut::new(&mut scale, 1, 1));
+//! quantize::symmetric(isa, Matrix::new(&y, 1, 2), Peaks::AfterSmoothing(None), coded, Traffic::default());
 //! assert_eq!((sum.map(f16::to_f32), codes.map(|code| code as i8)), ([3.0, -4.0], [95, -127]));
-//! assert_eq!(scale, -y[1] / 127.0);
+//! assert_eq!(scale, [-y[1] / 127.0]);
 //! ```
 
+use crate::group::{MOST_ROWS, Partials};
 use crate::softmax::{peak, softmax_with};
-use crate::{Ahead, Isa};
+use crate::traffic::Fetch;
+use crate::{Isa, MatrixMut, Traffic};
 use bytemuck::{cast_slice, cast_slice_mut};
 use qfuse_scalar::{DType, NormKind};
-use qfuse_simd::{Simd, Span, Storage, Vector, dispatch, outline, sweep, with_storage};
+use qfuse_simd::{Simd, Span, Storage, Streams, Vector, dispatch, outline, sweep, with_storage};
+use std::ops::Range;
+
+/// The last pass takes this many columns of every row at a time, so that their weights stay in the first-level cache.
+const MOST_COLUMNS: usize = 1024;
 
 #[derive(Clone, Copy)]
-pub struct Norm<'a> {
+pub struct Norm {
     pub kind: NormKind,
     pub epsilon: f32,
-    /// The type that the result is rounded to, though it is stored as f32.
+    /// The type of the terms and of their sum.
+    pub terms: DType,
+    /// The type that the result of a norm is rounded to, though it is stored as f32. A gate keeps that of its terms.
     pub rounding: DType,
-    pub ahead: Ahead<'a>,
 }
 
-/// One result of a norm. Two branches share their sum, mean and variance.
+/// One result of a norm or a gate. A norm may have two, which share their sum, mean and variance.
 pub struct Branch<'a> {
     pub weight: Option<&'a [f32]>,
     pub shift: Option<&'a [f32]>,
-    pub out: &'a mut [f32],
+    /// Takes the result in the type that it is rounded to, as bytes.
+    pub rounded: Option<MatrixMut<'a, u8>>,
+    /// Multiplies the result on its way to `out`.
+    pub smoothing: Option<&'a [f32]>,
+    pub out: MatrixMut<'a, f32>,
+    /// Takes the largest magnitude in each row of `out`, or NaN.
+    pub peaks: Option<&'a mut [f32]>,
 }
 
-impl Norm<'_> {
-    /// Adds one to three `terms` in order, rounding to `T` after each, and stores that in `sum` if it is wanted.
-    /// For [`NormKind::SiluMul`] there is one term, twice as long as the result.
-    pub fn apply<T: Storage>(
-        &self,
-        isa: Isa,
-        terms: &[&[T]],
-        sum: Option<&mut [T]>,
-        first: Branch,
-        second: Option<Branch>,
-    ) {
-        let mut bytes: [&[u8]; 3] = [&[]; 3];
-        bytes.iter_mut().zip(terms).for_each(|(bytes, term)| *bytes = cast_slice(term));
-        self.apply_to_bytes(isa, T::DTYPE, &bytes[..terms.len()], sum.map(cast_slice_mut), first, second);
+impl<'a> Branch<'a> {
+    pub fn new(out: MatrixMut<'a, f32>) -> Self {
+        Self { weight: None, shift: None, rounded: None, smoothing: None, out, peaks: None }
     }
 
-    /// [`Self::apply`] for a type that is known only at run time.
-    pub fn apply_to_bytes(
+    #[inline(always)]
+    fn finisher<'b, T: Storage>(&'b mut self, row: usize, columns: Range<usize>, fetch: Fetch) -> Finisher<'b, T> {
+        let cut = |values: Option<&'a [f32]>| values.map(|values| &values[columns.clone()]);
+        Finisher {
+            weight: cut(self.weight),
+            shift: cut(self.shift),
+            smoothing: cut(self.smoothing),
+            rounded: self.rounded.as_mut().map(|rounded| &mut cast_slice_mut(rounded.row(row))[columns.clone()]),
+            out: &mut self.out.row(row)[columns],
+            fetch,
+        }
+    }
+}
+
+/// Some columns of one row of a branch.
+struct Finisher<'a, T> {
+    weight: Option<&'a [f32]>,
+    shift: Option<&'a [f32]>,
+    rounded: Option<&'a mut [T]>,
+    smoothing: Option<&'a [f32]>,
+    out: &'a mut [f32],
+    fetch: Fetch,
+}
+
+impl<T: Storage> Finisher<'_, T> {
+    #[inline(always)]
+    fn scaled<S: Simd, const N: usize>(&self, at: Span<S, N>, unit: Vector<S, N>) -> Vector<S, N> {
+        match (self.weight, self.shift) {
+            (Some(weight), Some(shift)) => unit.mul_add(at.load(weight), at.load(shift)),
+            (Some(weight), None) => unit * at.load(weight),
+            (None, Some(shift)) => unit + at.load(shift),
+            (None, None) => unit,
+        }
+    }
+
+    /// Lanes past the end of the row must be zero.
+    #[inline(always)]
+    fn store<S: Simd, const N: usize>(
+        &mut self,
+        simd: S,
+        at: Span<S, N>,
+        result: Vector<S, N>,
+        peak: &mut Vector<S>,
+        streams: &Streams<S>,
+    ) {
+        self.fetch.during(simd, at);
+        if let Some(rounded) = &mut self.rounded {
+            // SAFETY: the kernel writes this row once and never reads it.
+            T::store(unsafe { at.through(streams) }, rounded, result);
+        }
+        let mut result = T::round(result);
+        if let Some(smoothing) = self.smoothing {
+            result = result * at.load(smoothing);
+        }
+        at.store(self.out, result);
+        result.abs().int_max_into(peak);
+    }
+}
+
+impl Norm {
+    /// Adds one to three `terms` in order, rounding after each, and stores that in `sum` if it is wanted. Each term is
+    /// the bytes of up to [`MOST_ROWS`] rows. For [`NormKind::SiluMul`] there is one, twice as wide as the result.
+    /// A softmax or a plain sum fills the first branch's `out` and uses nothing else of it.
+    pub fn apply(
         &self,
         isa: Isa,
-        dtype: DType,
-        terms: &[&[u8]],
-        sum: Option<&mut [u8]>,
-        first: Branch,
-        second: Option<Branch>,
+        terms: &[&[&[u8]]],
+        mut sum: Option<MatrixMut<u8>>,
+        branches: &mut [Branch],
+        traffic: Traffic,
     ) {
+        let rows = terms[0].len();
+        assert!(rows <= MOST_ROWS && branches.iter().all(|branch| branch.out.rows() == rows));
         dispatch!(isa, |simd| {
+            let streams = Streams::new(simd, traffic.streams);
             if self.kind == NormKind::SiluMul {
-                return with_storage!(dtype, |T| outline!(simd, gate::<_, T>(simd, cast_slice(terms[0]), first.out)));
+                let branch = &mut branches[0];
+                return with_storage!(self.terms, |T| outline!(
+                    simd,
+                    gate::<_, T>(simd, terms[0], branch, traffic, &streams)
+                ));
             }
-            let total = with_storage!(dtype, |T| match *terms {
-                [a] => add_terms::<_, T, 1>(simd, [a], sum, first.out),
-                [a, b] => add_terms::<_, T, 2>(simd, [a, b], sum, first.out),
-                [a, b, c] => add_terms::<_, T, 3>(simd, [a, b, c], sum, first.out),
-                _ => panic!("a norm takes one to three terms"),
-            });
+            let (out, mut moments) = (&mut branches[0].out, [Partials::new(simd, 0f32); 2]);
+            with_storage!(self.terms, |T| outline!(
+                simd,
+                for row in 0..rows {
+                    let (sum, out) = (sum.as_mut().map(|sum| cast_slice_mut(sum.row(row))), out.row(row));
+                    [moments[0][row], moments[1][row]] = match *terms {
+                        [a] => add_terms::<_, T, 1>(simd, [a[row]], sum, out, &streams),
+                        [a, b] => add_terms::<_, T, 2>(simd, [a[row], b[row]], sum, out, &streams),
+                        [a, b, c] => add_terms::<_, T, 3>(simd, [a[row], b[row], c[row]], sum, out, &streams),
+                        _ => panic!("a norm takes one to three terms"),
+                    };
+                }
+            ));
             match self.kind {
-                NormKind::Softmax => softmax_with(simd, first.out, peak(simd, first.out)),
-                NormKind::Layer | NormKind::Rms => self.normalise(simd, total, first, second),
+                NormKind::Softmax => {
+                    for row in 0..rows {
+                        let row = out.row(row);
+                        softmax_with(simd, row, peak(simd, row));
+                    }
+                }
+                NormKind::Layer | NormKind::Rms => {
+                    let statistics = self.statistics(simd, &moments, out);
+                    with_storage!(self.rounding, |T| outline!(
+                        simd,
+                        normalise::<_, T>(simd, &statistics, branches, traffic, &streams)
+                    ));
+                }
                 NormKind::Identity | NormKind::SiluMul => {}
             }
         })
     }
 
-    /// The sum is in the first branch's row.
+    /// Each row's mean and the inverse of its deviation, from the partial sums of its values and of their squares.
     #[inline(always)]
-    fn normalise<S: Simd>(&self, simd: S, total: Vector<S>, first: Branch, second: Option<Branch>) {
-        let (row, width) = (&*first.out, first.out.len() as f32);
-        let mean = if self.kind == NormKind::Layer { total.sum_across().first::<f32>() / width } else { 0.0 };
-        // From centred values, since mean(x²) - mean(x)² cancels badly.
-        let mut squares = Vector::splat(simd, 0f32);
-        sweep!(simd, row.len(), |at| {
-            let centred = at.load_or(row, mean) - mean;
-            (centred * centred).add_into(&mut squares);
-        });
-        let inverse = (squares.sum_across() / width + self.epsilon).sqrt().under(1.0);
-        let (Branch { weight, shift, out }, mut second) = (first, second);
-        with_storage!(self.rounding, |T| sweep!(simd, out.len(), |at| {
-            self.ahead.fetch(at);
-            let unit = (at.load(out) - mean) * at.repeat(inverse);
-            at.store(out, <T as Storage>::round(scaled(at, unit, weight, shift)));
-            if let Some(Branch { weight, shift, out }) = &mut second {
-                at.store(out, <T as Storage>::round(scaled(at, unit, *weight, *shift)));
+    fn statistics<S: Simd>(
+        &self,
+        simd: S,
+        moments: &[Partials<S>; 2],
+        sums: &mut MatrixMut<f32>,
+    ) -> [[f32; MOST_ROWS]; 2] {
+        let (rows, width) = (sums.rows(), sums.columns() as f32);
+        let means = if self.kind == NormKind::Layer { moments[0].sums(rows).map(|sum| sum / width) } else { [0.0; _] };
+        let mut variances = moments[1].sums(rows);
+        for (variance, mean) in variances.iter_mut().zip(means) {
+            *variance = *variance / width - mean * mean;
+        }
+        for row in 0..rows {
+            // That difference loses at most one bit where the mean is small. Other rows are summed again, centred.
+            let mean = means[row];
+            if mean != 0.0 && !(mean * mean..f32::INFINITY).contains(&variances[row]) {
+                let (values, mut squares) = (&*sums.row(row), Vector::splat(simd, 0f32));
+                sweep!(simd, values.len(), |at| {
+                    let centred = at.load_or(values, mean) - mean;
+                    (centred * centred).add_into(&mut squares);
+                });
+                variances[row] = squares.sum_across().first::<f32>() / width;
             }
-        }));
+        }
+        for variance in &mut variances {
+            *variance = (*variance + self.epsilon).sqrt().recip();
+        }
+        [means, variances]
     }
 }
 
-#[inline(always)]
-fn scaled<S: Simd, const N: usize>(
-    at: Span<S, N>,
-    unit: Vector<S, N>,
-    weight: Option<&[f32]>,
-    shift: Option<&[f32]>,
-) -> Vector<S, N> {
-    match (weight, shift) {
-        (Some(weight), Some(shift)) => unit.mul_add(at.load(weight), at.load(shift)),
-        (Some(weight), None) => unit * at.load(weight),
-        (None, Some(shift)) => unit + at.load(shift),
-        (None, None) => unit,
-    }
-}
-
-/// Stores the element-wise sum, and gives partial totals of it.
+/// Stores the element-wise sum, and gives partial totals of it and of its squares.
 #[inline(always)]
 fn add_terms<S: Simd, T: Storage, const TERMS: usize>(
     simd: S,
     terms: [&[u8]; TERMS],
-    sum: Option<&mut [u8]>,
+    kept: Option<&mut [T]>,
     out: &mut [f32],
-) -> Vector<S> {
-    let (terms, mut kept) = (terms.map(cast_slice::<u8, T>), sum.map(cast_slice_mut::<u8, T>));
-    let mut total = Vector::splat(simd, 0f32);
+    streams: &Streams<S>,
+) -> [Vector<S>; 2] {
+    let (mut rows, mut kept) = ([&[][..]; TERMS], kept.map(|kept| &mut kept[..out.len()]));
+    for (row, bytes) in rows.iter_mut().zip(terms) {
+        *row = &cast_slice::<u8, T>(bytes)[..out.len()];
+    }
+    let [mut total, mut squares] = [Vector::splat(simd, 0f32); 2];
     sweep!(simd, out.len(), |at| {
-        let mut sum = T::load(at, terms[0]);
-        for term in &terms[1..] {
+        let mut sum = T::load(at, rows[0]);
+        for term in &rows[1..] {
             sum = T::round(sum + T::load(at, term));
         }
         if let Some(kept) = &mut kept {
-            at.prefetch(kept.as_ptr_range().end.cast(), size_of::<T>());
-            T::store(at, kept, sum);
+            // SAFETY: the kernel writes this row once and never reads it.
+            T::store(unsafe { at.through(streams) }, kept, sum);
         }
         at.store(out, sum);
         sum.add_into(&mut total);
+        sum.add_squares_into(&mut squares);
     });
-    total
+    [total, squares]
+}
+
+/// The sums are in the first branch's rows, which is why it comes last.
+#[inline(always)]
+fn normalise<S: Simd, T: Storage>(
+    simd: S,
+    [means, inverses]: &[[f32; MOST_ROWS]; 2],
+    branches: &mut [Branch],
+    traffic: Traffic,
+    streams: &Streams<S>,
+) {
+    let (count, rows, width) = (branches.len(), branches[0].out.rows(), branches[0].out.columns());
+    let mut peaks = [Partials::new(simd, 0f32); 2];
+    for start in (0..width).step_by(MOST_COLUMNS) {
+        let columns = start..width.min(start + MOST_COLUMNS);
+        for index in (0..count).rev() {
+            let (paced, (before, rest)) = (traffic.share(index, count).paced(width), branches.split_at_mut(index));
+            for row in 0..rows {
+                let mut finisher = rest[0].finisher::<T>(row, columns.clone(), paced.of(row, start));
+                let sums = before.first_mut().map(|first| &first.out.row(row)[columns.clone()]);
+                let (mean, inverse, mut peak) = (means[row], inverses[row], peaks[index][row]);
+                sweep!(simd, columns.len(), |at| {
+                    let unit = (at.load_or(sums.unwrap_or(finisher.out), mean) - mean) * inverse;
+                    finisher.store(simd, at, finisher.scaled(at, unit), &mut peak, streams);
+                });
+                peaks[index][row] = peak;
+            }
+        }
+    }
+    for (branch, peaks) in branches.iter_mut().zip(&peaks) {
+        report(branch, peaks);
+    }
 }
 
 #[inline(always)]
-fn gate<S: Simd, T: Storage>(simd: S, row: &[T], out: &mut [f32]) {
-    let (gates, values) = row.split_at(out.len());
-    sweep!(simd, out.len(), |at| {
-        at.prefetch(row.as_ptr_range().end.cast(), size_of::<T>());
-        at.store(out, T::round(T::round(T::load(at, gates).silu()) * T::load(at, values)));
-    });
+fn report<S: Simd>(branch: &mut Branch, peaks: &Partials<S>) {
+    if let Some(wanted) = &mut branch.peaks {
+        let rows = branch.out.rows();
+        wanted[..rows].copy_from_slice(&peaks.int_maxima(rows)[..rows]);
+    }
+}
+
+#[inline(always)]
+fn gate<S: Simd, T: Storage>(simd: S, rows: &[&[u8]], branch: &mut Branch, traffic: Traffic, streams: &Streams<S>) {
+    let (width, mut peaks) = (branch.out.columns(), Partials::new(simd, 0f32));
+    let paced = traffic.paced(width);
+    for (row, bytes) in rows.iter().enumerate() {
+        let (gates, values) = cast_slice::<u8, T>(bytes)[..2 * width].split_at(width);
+        let (mut finisher, mut peak) = (branch.finisher::<T>(row, 0..width, paced.of(row, 0)), peaks[row]);
+        sweep!(simd, width, |at| {
+            finisher.store(simd, at, T::round(T::load(at, gates).silu()) * T::load(at, values), &mut peak, streams);
+        });
+        peaks[row] = peak;
+    }
+    report(branch, &peaks);
 }

@@ -1,8 +1,10 @@
 //! Rows of floats to 8-bit codes, under scales that come from the rows themselves.
+//! Each call takes a [group](crate::group) of rows.
 
-use crate::{Ahead, Isa};
+use crate::group::{MOST_ROWS, Partials};
+use crate::{Buffer, Isa, Matrix, MatrixMut, Traffic};
 use qfuse_scalar::{Affine, Code, DType, ROTATION_BLOCK};
-use qfuse_simd::{MAX_LANES, Simd, Span, Vector, dispatch, sweep};
+use qfuse_simd::{MAX_LANES, Simd, Span, Streams, Vector, dispatch, sweep};
 
 /// The lowest and highest value seen, widened to include zero. One of them is NaN after a NaN.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -14,8 +16,9 @@ pub struct Extent {
 impl Extent {
     pub fn of(isa: Isa, row: &[f32]) -> Self {
         dispatch!(isa, |simd| {
-            let (low, high) = extent(simd, row, None);
-            Self { low: low.first(), high: high.first() }
+            let mut ends = Ends::new(simd);
+            sweep!(simd, row.len(), |at| ends.include(at.load(row)));
+            Self { low: ends.low.uint_max_across().first(), high: ends.high.int_max_across().first() }
         })
     }
 
@@ -41,57 +44,113 @@ fn smoothed<S: Simd, const N: usize>(at: Span<S, N>, row: &[f32], smoothing: Opt
     }
 }
 
-/// The two ends of an [`Extent`], in every lane. Integer comparisons of the bits keep NaN, which float ones drop.
+/// The partial ends of an [`Extent`]. Integer comparisons of the bits keep NaN, which float ones drop.
+#[derive(Clone, Copy)]
+struct Ends<S: Simd> {
+    low: Vector<S>,
+    high: Vector<S>,
+}
+
+impl<S: Simd> Ends<S> {
+    #[inline(always)]
+    fn new(simd: S) -> Self {
+        Self { low: Vector::splat(simd, -0f32), high: Vector::splat(simd, 0f32) }
+    }
+
+    #[inline(always)]
+    fn include<const N: usize>(&mut self, values: Vector<S, N>) {
+        values.uint_max_into(&mut self.low);
+        values.int_max_into(&mut self.high);
+    }
+}
+
+/// What is done to a token before it is spread over the unsigned codes.
+#[derive(Clone, Copy, Default)]
+pub struct Mixing<'a> {
+    pub smoothing: Option<&'a [f32]>,
+    /// Whether each block of channels is then multiplied by the orthonormal Hadamard matrix, which spreads a loud
+    /// channel over its block.
+    pub rotates: bool,
+}
+
+/// The scale and zero point of each row of a group.
+pub struct Codings {
+    pub scales: [f32; MOST_ROWS],
+    pub zeros: [i32; MOST_ROWS],
+}
+
+/// Gives each token the unsigned codes that span its extent.
+pub fn per_token(isa: Isa, rows: Matrix<f32>, mixing: Mixing, codes: MatrixMut<u8>, room: &mut Buffer) -> Codings {
+    let room = room.take(if mixing.rotates { rows.rows * rows.columns } else { 0 });
+    dispatch!(isa, |simd| match mixing {
+        Mixing { smoothing, rotates: true } => rotated(simd, rows, smoothing, codes, room),
+        Mixing { smoothing: Some(smoothing), .. } => per_token_with(simd, rows, Some(smoothing), codes),
+        Mixing { smoothing: None, .. } => per_token_with(simd, rows, None, codes),
+    })
+}
+
 #[inline(always)]
-fn extent<S: Simd>(simd: S, row: &[f32], smoothing: Option<&[f32]>) -> (Vector<S>, Vector<S>) {
-    let (mut low, mut high) = (Vector::splat(simd, -0f32), Vector::splat(simd, 0f32));
-    sweep!(simd, row.len(), |at| {
-        let values = smoothed(at, row, smoothing);
-        values.uint_max_into(&mut low);
-        values.int_max_into(&mut high);
-    });
-    (low.uint_max_across(), high.int_max_across())
+pub(crate) fn per_token_with<S: Simd>(
+    simd: S,
+    rows: Matrix<f32>,
+    smoothing: Option<&[f32]>,
+    codes: MatrixMut<u8>,
+) -> Codings {
+    let (mut lows, mut highs) = (Partials::new(simd, 0.0), Partials::new(simd, 0.0));
+    let smoothing = smoothing.map(|smoothing| &smoothing[..rows.columns]);
+    for index in 0..rows.rows {
+        let (row, mut ends) = (rows.row(index), Ends::new(simd));
+        sweep!(simd, row.len(), |at| ends.include(smoothed(at, row, smoothing)));
+        (lows[index], highs[index]) = (ends.low, ends.high);
+    }
+    spread(simd, rows, smoothing, [&lows, &highs], codes)
 }
 
-/// Multiplies a token by `smoothing` and spreads it over the unsigned codes. Gives its scale and zero point.
-pub fn per_token(isa: Isa, row: &[f32], smoothing: Option<&[f32]>, codes: &mut [u8]) -> (f32, u8) {
-    dispatch!(isa, |simd| {
-        let (scale, zero) = match smoothing {
-            Some(smoothing) => per_token_with(simd, row, Some(smoothing), codes),
-            None => per_token_with(simd, row, None, codes),
+#[inline(always)]
+fn rotated<S: Simd>(
+    simd: S,
+    rows: Matrix<f32>,
+    smoothing: Option<&[f32]>,
+    codes: MatrixMut<u8>,
+    room: &mut [f32],
+) -> Codings {
+    let (mut lows, mut highs) = (Partials::new(simd, 0.0), Partials::new(simd, 0.0));
+    for index in 0..rows.rows {
+        let (row, out) = (rows.row(index), &mut room[index * rows.columns..][..rows.columns]);
+        Ends { low: lows[index], high: highs[index] } = match smoothing {
+            Some(smoothing) => rotate(simd, row, Some(&smoothing[..row.len()]), out),
+            None => rotate(simd, row, None, out),
         };
-        (scale, zero as u8)
-    })
-}
-
-/// [`per_token`] after mixing each block of channels by the orthonormal Hadamard matrix, which spreads a loud channel
-/// over its block. `room` is as long as the row.
-pub fn rotated(isa: Isa, row: &[f32], smoothing: Option<&[f32]>, codes: &mut [u8], room: &mut [f32]) -> (f32, u8) {
-    dispatch!(isa, |simd| {
-        match smoothing {
-            Some(smoothing) => rotate(simd, row, Some(smoothing), room),
-            None => rotate(simd, row, None, room),
-        }
-        let (scale, zero) = per_token_with(simd, room, None, codes);
-        (scale / (ROTATION_BLOCK as f32).sqrt(), zero as u8)
-    })
+    }
+    let mut codings = spread(simd, Matrix::new(room, rows.rows, rows.columns), None, [&lows, &highs], codes);
+    for scale in &mut codings.scales {
+        *scale /= (ROTATION_BLOCK as f32).sqrt();
+    }
+    codings
 }
 
 /// Without the factor that makes it orthonormal.
 #[inline(always)]
-fn rotate<S: Simd>(simd: S, row: &[f32], smoothing: Option<&[f32]>, out: &mut [f32]) {
-    let signs = [1, 2, 4, 8]
-        .map(|distance| std::array::from_fn::<f32, MAX_LANES, _>(|lane| if lane & distance == 0 { 1.0 } else { -1.0 }));
+fn rotate<S: Simd>(simd: S, row: &[f32], smoothing: Option<&[f32]>, out: &mut [f32]) -> Ends<S> {
+    const SIGNS: [[f32; MAX_LANES]; 4] = {
+        let (mut signs, mut entry) = ([[1.0; MAX_LANES]; 4], 0);
+        while entry < 4 * MAX_LANES {
+            let (stage, lane) = (entry / MAX_LANES, entry % MAX_LANES);
+            signs[stage][lane] = if lane >> stage & 1 == 0 { 1.0 } else { -1.0 };
+            entry += 1;
+        }
+        signs
+    };
     let (registers, mut block) = (ROTATION_BLOCK / S::LANES, [Vector::splat(simd, 0); ROTATION_BLOCK / 4]);
-    for (index, out) in out.chunks_exact_mut(ROTATION_BLOCK).enumerate() {
-        let (row, smoothing) = (
-            &row[index * ROTATION_BLOCK..][..ROTATION_BLOCK],
-            smoothing.map(|all| &all[index * ROTATION_BLOCK..][..ROTATION_BLOCK]),
-        );
+    let mut ends = Ends::new(simd);
+    for (index, (row, out)) in
+        row.as_chunks::<ROTATION_BLOCK>().0.iter().zip(out.as_chunks_mut::<ROTATION_BLOCK>().0).enumerate()
+    {
+        let smoothing = smoothing.map(|all| &all[index * ROTATION_BLOCK..][..ROTATION_BLOCK]);
         for (register, values) in block.iter_mut().enumerate().take(registers) {
             *values = smoothed(Span::new(simd, register * S::LANES, S::LANES), row, smoothing);
-            for stage in (0..4).filter(|stage| 1 << stage < S::LANES) {
-                *values = values.mul_add(Vector::load(simd, &signs[stage]), values.swap_lanes(1 << stage));
+            for (stage, signs) in SIGNS.iter().enumerate().take(S::LANES.ilog2() as usize) {
+                *values = values.mul_add(Vector::load(simd, signs), values.swap_lanes(1 << stage));
             }
         }
         for distance in [1, 2, 4, 8] {
@@ -104,55 +163,108 @@ fn rotate<S: Simd>(simd: S, row: &[f32], smoothing: Option<&[f32]>, out: &mut [f
         }
         for register in 0..registers {
             block[register].store(&mut out[register * S::LANES..]);
+            ends.include(block[register]);
         }
     }
+    ends
 }
 
+/// Writes the codes of rows whose ends are known.
 #[inline(always)]
-pub(crate) fn per_token_with<S: Simd>(simd: S, row: &[f32], smoothing: Option<&[f32]>, codes: &mut [u8]) -> (f32, i32) {
-    let (low, high) = extent(simd, row, smoothing);
-    let scale = ((high - low) * (1.0 / 255.0)).at_least(f32::MIN_POSITIVE);
-    let inverse = scale.under(1.0);
-    let zero = (low.abs() * inverse).round();
-    sweep!(simd, row.len(), |at| {
-        let code = smoothed(at, row, smoothing).mul_add(at.repeat(inverse), at.repeat(zero));
-        at.store_bytes(codes, code.min(255.0).to_int().int_max(0));
+fn spread<S: Simd>(
+    simd: S,
+    rows: Matrix<f32>,
+    smoothing: Option<&[f32]>,
+    [lows, highs]: [&Partials<S>; 2],
+    mut codes: MatrixMut<u8>,
+) -> Codings {
+    let (lows, highs) = (lows.uint_maxima(rows.rows), highs.int_maxima(rows.rows));
+    let (mut codings, [mut inverses, mut zeros]) =
+        (Codings { scales: [0.0; _], zeros: [0; _] }, [[0f32; MOST_ROWS]; 2]);
+    sweep!(simd, MOST_ROWS, |at| {
+        let scale = ((at.load(&highs) - at.load(&lows)) * (1.0 / 255.0)).at_least(f32::MIN_POSITIVE);
+        let zero = (at.load(&lows).abs() * scale.under(1.0)).round();
+        at.store(&mut codings.scales, scale);
+        at.store(&mut codings.zeros, zero.to_int().and(0xff));
+        at.store(&mut inverses, scale.under(1.0));
+        at.store(&mut zeros, zero);
     });
-    (scale.first(), zero.to_int().first::<i32>() & 0xff)
+    for index in 0..rows.rows {
+        let (row, codes, inverse, zero) =
+            (rows.row(index), &mut codes.row(index)[..rows.columns], inverses[index], zeros[index]);
+        sweep!(simd, row.len(), |at| at.store_saturated(
+            codes,
+            smoothed(at, row, smoothing).mul_add(inverse, zero).to_int(),
+            false
+        ));
+    }
+    codings
 }
 
-/// Multiplies a token by `smoothing` and gives it signed codes from -127 to 127, as their bits, and the scale
-/// `max|u| / 127`. A row of zeros has scale 0 and codes 0.
-pub fn symmetric(isa: Isa, row: &[f32], smoothing: Option<&[f32]>, codes: &mut [u8], ahead: Ahead) -> f32 {
-    dispatch!(isa, |simd| match smoothing {
-        Some(smoothing) => symmetric_with(simd, row, Some(smoothing), codes, ahead),
-        None => symmetric_with(simd, row, None, codes, ahead),
+/// Where [`symmetric`] gets each row's largest magnitude from.
+#[derive(Clone, Copy)]
+pub enum Peaks<'a> {
+    /// From the rows, after multiplying them by this.
+    AfterSmoothing(Option<&'a [f32]>),
+    /// From whatever wrote the rows.
+    Known(&'a [f32]),
+}
+
+/// Gives each token `u` signed codes from -127 to 127, as their bits, and the scale `max|u| / 127`.
+/// A row of zeros has scale 0 and codes 0.
+pub fn symmetric(isa: Isa, rows: Matrix<f32>, peaks: Peaks, out: (MatrixMut<u8>, MatrixMut<f32>), traffic: Traffic) {
+    dispatch!(isa, |simd| match peaks {
+        Peaks::AfterSmoothing(Some(smoothing)) =>
+            symmetric_with(simd, rows, Some(&smoothing[..rows.columns]), None, out, traffic),
+        Peaks::AfterSmoothing(None) => symmetric_with(simd, rows, None, None, out, traffic),
+        Peaks::Known(peaks) => symmetric_with(simd, rows, None, Some(peaks), out, traffic),
     })
 }
 
 #[inline(always)]
-fn symmetric_with<S: Simd>(simd: S, row: &[f32], smoothing: Option<&[f32]>, codes: &mut [u8], ahead: Ahead) -> f32 {
-    let mut largest = Vector::splat(simd, 0f32);
-    sweep!(simd, row.len(), |at| {
-        at.prefetch(codes.as_ptr_range().end, 1);
-        smoothed(at, row, smoothing).abs().int_max_into(&mut largest);
-    });
-    let scale = largest.int_max_across().first::<f32>() / 127.0;
-    if (1e-30..1e30).contains(&scale) {
-        // One correction makes the product with the reciprocal round as the division does, at a fraction of its time.
-        let inverse = scale.recip();
-        sweep!(simd, row.len(), |at| {
-            ahead.fetch(at);
-            let value = smoothed(at, row, smoothing);
-            let guess = value * inverse;
-            let quotient = if S::FUSES { guess.mul_add(-scale, value).mul_add(inverse, guess) } else { value / scale };
-            at.store_bytes(codes, quotient.to_int());
-        });
-    } else {
-        for (index, code) in codes.iter_mut().enumerate() {
-            let quotient = row[index] * smoothing.map_or(1.0, |smoothing| smoothing[index]) / scale;
-            *code = if scale == 0.0 { 0 } else { quotient.round_ties_even().clamp(-127.0, 127.0) as i8 as u8 };
+fn symmetric_with<S: Simd>(
+    simd: S,
+    rows: Matrix<f32>,
+    smoothing: Option<&[f32]>,
+    known: Option<&[f32]>,
+    (mut codes, mut scales): (MatrixMut<u8>, MatrixMut<f32>),
+    traffic: Traffic,
+) {
+    let found;
+    let peaks = match known {
+        Some(peaks) => peaks,
+        None => {
+            let mut peaks = Partials::new(simd, 0.0);
+            for index in 0..rows.rows {
+                let (row, mut peak) = (rows.row(index), peaks[index]);
+                sweep!(simd, row.len(), |at| smoothed(at, row, smoothing).abs().int_max_into(&mut peak));
+                peaks[index] = peak;
+            }
+            found = peaks.int_maxima(rows.rows);
+            &found
+        }
+    };
+    let (paced, streams) = (traffic.paced(rows.columns), Streams::new(simd, traffic.streams));
+    for (index, peak) in peaks[..rows.rows].iter().enumerate() {
+        let (row, codes, scale) = (rows.row(index), &mut codes.row(index)[..rows.columns], peak / 127.0);
+        scales.row(index)[0] = scale;
+        if (1e-30..1e30).contains(&scale) {
+            // One correction makes the product with the reciprocal round as the division does, in a fraction of its time.
+            let (inverse, mut fetch) = (scale.recip(), paced.of(index, 0));
+            sweep!(simd, row.len(), |at| {
+                fetch.during(simd, at);
+                let value = smoothed(at, row, smoothing);
+                let guess = value * inverse;
+                let quotient =
+                    if S::FUSES { guess.mul_add(-scale, value).mul_add(inverse, guess) } else { value / scale };
+                // SAFETY: the codes are written once and never read here.
+                unsafe { at.through(&streams) }.store_saturated(codes, quotient.to_int(), true);
+            });
+        } else {
+            for (index, code) in codes.iter_mut().enumerate() {
+                let quotient = row[index] * smoothing.map_or(1.0, |smoothing| smoothing[index]) / scale;
+                *code = if scale == 0.0 { 0 } else { quotient.round_ties_even().clamp(-127.0, 127.0) as i8 as u8 };
+            }
         }
     }
-    scale
 }

@@ -129,6 +129,43 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
     }
 
     #[inline(always)]
+    unsafe fn stream(self, a: __m256, words: &mut [u32]) {
+        let place = words.as_mut_ptr().cast::<__m256>();
+        if words.len() < 8 || !place.is_aligned() {
+            return self.store(a, words);
+        }
+        // SAFETY: the register fits and is aligned, and the caller fences.
+        unsafe { _mm256_stream_ps(place.cast(), a) }
+    }
+
+    #[inline(always)]
+    unsafe fn stream_halves(self, a: __m256, halves: &mut [u16]) {
+        let place = halves.as_mut_ptr().cast::<__m128i>();
+        if halves.len() < 8 || !place.is_aligned() {
+            return self.store_halves(a, halves);
+        }
+        // SAFETY: the halves fit and are aligned, and the caller fences.
+        unsafe { _mm_stream_si128(place, self.low_halves(a)) }
+    }
+
+    #[inline(always)]
+    fn end_streams(self) {
+        // SAFETY: every x86-64 processor has it.
+        unsafe { _mm_sfence() }
+    }
+
+    #[inline(always)]
+    fn narrow(self, [a, b, c, d]: [__m256; 4], signed: bool) -> __m256 {
+        // SAFETY: the token proves the instruction set.
+        unsafe {
+            let (low, high) = (_mm256_packs_epi32(int(a), int(b)), _mm256_packs_epi32(int(c), int(d)));
+            let bytes = if signed { _mm256_packs_epi16(low, high) } else { _mm256_packus_epi16(low, high) };
+            // Packing works within each 128 bits.
+            float(_mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7)))
+        }
+    }
+
+    #[inline(always)]
     fn prefetch(self, address: *const u8) {
         // SAFETY: a prefetch never faults.
         unsafe { _mm_prefetch::<_MM_HINT_T1>(address.cast()) }

@@ -152,6 +152,46 @@ impl Simd for Avx512Vnni {
     }
 
     #[inline(always)]
+    unsafe fn stream(self, a: __m512, words: &mut [u32]) {
+        let place = words.as_mut_ptr().cast::<__m512>();
+        if words.len() < 16 || !place.is_aligned() {
+            return self.store(a, words);
+        }
+        // SAFETY: the register fits and is aligned, and the caller fences.
+        unsafe { _mm512_stream_ps(place.cast(), a) }
+    }
+
+    #[inline(always)]
+    unsafe fn stream_halves(self, a: __m512, halves: &mut [u16]) {
+        let place = halves.as_mut_ptr().cast::<__m256i>();
+        if halves.len() < 16 || !place.is_aligned() {
+            return self.store_halves(a, halves);
+        }
+        // SAFETY: the halves fit and are aligned, and the caller fences.
+        unsafe { _mm256_stream_si256(place, _mm512_cvtepi32_epi16(int(a))) }
+    }
+
+    #[inline(always)]
+    fn end_streams(self) {
+        // SAFETY: every x86-64 processor has it.
+        unsafe { _mm_sfence() }
+    }
+
+    #[inline(always)]
+    fn narrow(self, [a, b, c, d]: [__m512; 4], signed: bool) -> __m512 {
+        // SAFETY: the token proves the instruction set.
+        unsafe {
+            let (low, high) = (_mm512_packs_epi32(int(a), int(b)), _mm512_packs_epi32(int(c), int(d)));
+            let bytes = if signed { _mm512_packs_epi16(low, high) } else { _mm512_packus_epi16(low, high) };
+            // Packing works within each 128 bits.
+            float(_mm512_permutexvar_epi32(
+                _mm512_setr_epi32(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15),
+                bytes,
+            ))
+        }
+    }
+
+    #[inline(always)]
     fn prefetch(self, address: *const u8) {
         // SAFETY: a prefetch never faults.
         unsafe { _mm_prefetch::<_MM_HINT_T1>(address.cast()) }

@@ -22,7 +22,7 @@ mod vector;
 #[cfg(target_arch = "x86_64")]
 pub use amx::{Amx, Sums, Tiles};
 pub use isa::Isa;
-pub use span::Span;
+pub use span::{Span, Streams};
 pub use storage::Storage;
 pub use vector::Vector;
 
@@ -84,6 +84,24 @@ pub trait Simd: Copy + Send + Sync {
     fn load_halves(self, halves: &[u16]) -> Self::Register;
     /// Stores the low half of up to `LANES` lanes, whose high halves must be zero.
     fn store_halves(self, a: Self::Register, halves: &mut [u16]);
+    /// [`Self::store`] past the caches, where the processor can and `words` is a whole, aligned register.
+    ///
+    /// # Safety
+    /// [`Self::end_streams`] must follow before anything else touches `words`.
+    #[inline(always)]
+    unsafe fn stream(self, a: Self::Register, words: &mut [u32]) {
+        self.store(a, words);
+    }
+    /// The same for [`Self::store_halves`].
+    ///
+    /// # Safety
+    /// As for [`Self::stream`].
+    #[inline(always)]
+    unsafe fn stream_halves(self, a: Self::Register, halves: &mut [u16]) {
+        self.store_halves(a, halves);
+    }
+    #[inline(always)]
+    fn end_streams(self) {}
     /// Asks for a line to be brought into the second-level cache. Any address is allowed.
     fn prefetch(self, address: *const u8);
 
@@ -143,6 +161,9 @@ pub trait Simd: Copy + Send + Sync {
     ) -> Self::Register {
         self.dot_bytes(sums, unsigned, signed)
     }
+
+    /// The `i32` lanes of four registers as bytes, in order. They saturate to `i8` if `signed`, and otherwise to `u8`.
+    fn narrow(self, registers: [Self::Register; 4], signed: bool) -> Self::Register;
 
     /// Swaps lane `i` with lane `i ^ distance`, for a power of two below `LANES`.
     fn swap_lanes(self, a: Self::Register, distance: usize) -> Self::Register;

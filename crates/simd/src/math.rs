@@ -45,27 +45,45 @@ impl<S: Simd, const N: usize> Vector<S, N> {
         self.at_least(-100.0).exp2_by(COARSE_EXP2)
     }
 
+    /// `exp(sign · x)` as a factor near 1, and `sign` times the power of two that goes with it.
     #[inline(always)]
-    pub fn exp(self) -> Self {
+    fn exp_parts(self, sign: f32) -> (Self, Self) {
         // ln 2 in two parts, the first short enough that its product with `whole` is exact.
         const LN_2_HIGH: f32 = 355.0 / 512.0;
         const LN_2_LOW: f32 = (std::f64::consts::LN_2 - LN_2_HIGH as f64) as f32;
-        let x = self.at_least(-110.0).at_most(110.0);
-        let whole = (x * LOG2_E).round();
-        let rest = whole.mul_add(-LN_2_LOW, whole.mul_add(-LN_2_HIGH, x));
+        let whole = (self * LOG2_E).round();
+        let rest = whole.mul_add(-LN_2_LOW, whole.mul_add(-LN_2_HIGH, self));
+        let (mut coefficients, mut factor) = (EXP2, 1.0);
+        for coefficient in &mut coefficients {
+            *coefficient = (f64::from(*coefficient) * factor) as f32;
+            factor *= f64::from(sign) * std::f64::consts::LOG2_E;
+        }
+        (rest.polynomial(coefficients), whole)
+    }
+
+    #[inline(always)]
+    pub fn exp(self) -> Self {
+        let (factor, whole) = self.at_least(-110.0).at_most(110.0).exp_parts(1.0);
         // Scaling in two halves reaches both the subnormals and infinity.
         let half = (whole * 0.5).round();
-        (rest * LOG2_E).polynomial(EXP2).scale(half).scale(whole - half)
+        factor.scale(half).scale(whole - half)
+    }
+
+    /// `1 + exp(-x)`. It needs no subnormals, and a last factor of 4 reaches infinity.
+    #[inline(always)]
+    fn logistic_divisor(self) -> Self {
+        let (factor, whole) = self.at_least(-89.5).at_most(30.0).exp_parts(-1.0);
+        factor.scale(Self::splat(self.simd, -2f32) - whole).mul_add(4.0, 1.0)
     }
 
     #[inline(always)]
     pub fn sigmoid(self) -> Self {
-        ((self * -1.0).exp() + 1.0).under(1.0)
+        self.logistic_divisor().under(1.0)
     }
 
     #[inline(always)]
     pub fn silu(self) -> Self {
-        self / ((self * -1.0).exp() + 1.0)
+        self / self.logistic_divisor()
     }
 
     #[inline(always)]
@@ -105,7 +123,7 @@ impl<S: Simd, const N: usize> Vector<S, N> {
     /// `x/2·(1 + tanh u)` is `x·sigmoid(2u)`.
     #[inline(always)]
     pub fn gelu_tanh(self) -> Self {
-        const FACTOR: f32 = -SQRT_2 * FRAC_2_SQRT_PI;
-        self / ((self * (self * self).mul_add(0.044715 * FACTOR, FACTOR)).exp() + 1.0)
+        const FACTOR: f32 = SQRT_2 * FRAC_2_SQRT_PI;
+        self / (self * (self * self).mul_add(0.044715 * FACTOR, FACTOR)).logistic_divisor()
     }
 }

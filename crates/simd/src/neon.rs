@@ -108,6 +108,20 @@ impl<const I8MM: bool> Simd for Neon<I8MM> {
     }
 
     #[inline(always)]
+    fn narrow(self, [a, b, c, d]: [float32x4_t; 4], signed: bool) -> float32x4_t {
+        // SAFETY: the token proves the instruction set.
+        unsafe {
+            let (low, high) =
+                (vqmovn_high_s32(vqmovn_s32(cast(a)), cast(b)), vqmovn_high_s32(vqmovn_s32(cast(c)), cast(d)));
+            if signed {
+                cast(vqmovn_high_s16(vqmovn_s16(low), high))
+            } else {
+                cast(vqmovun_high_s16(vqmovun_s16(low), high))
+            }
+        }
+    }
+
+    #[inline(always)]
     fn prefetch(self, address: *const u8) {
         // SAFETY: a prefetch never faults.
         unsafe { asm!("prfm pldl2keep, [{}]", in(reg) address, options(readonly, nostack, preserves_flags)) }

@@ -80,6 +80,12 @@ impl Simd for Portable {
     }
 
     #[inline(always)]
+    fn narrow(self, registers: [Register; 4], signed: bool) -> Register {
+        let low = if signed { -128 } else { 0 };
+        registers.map(|register| cast(register.map(|lane| (lane as i32).clamp(low, low + 255) as u8)))
+    }
+
+    #[inline(always)]
     fn prefetch(self, _: *const u8) {}
 
     lanewise! {

@@ -1,5 +1,6 @@
-use crate::{Simd, Vector};
-use bytemuck::{Pod, cast, cast_slice, cast_slice_mut};
+use crate::{MAX_LANES, Simd, Vector};
+use bytemuck::{Pod, cast, cast_slice, try_cast_slice_mut};
+use std::{alloc::Layout, slice};
 
 /// The stretch of a row that one turn of [`sweep!`](crate::sweep) covers: `N` registers, or less than one at the end.
 #[derive(Clone, Copy)]
@@ -7,6 +8,30 @@ pub struct Span<S, const N: usize> {
     simd: S,
     start: usize,
     lanes: usize,
+    streams: bool,
+}
+
+/// Lets spans store past the caches until it is dropped.
+pub struct Streams<S: Simd> {
+    simd: S,
+    is_on: bool,
+}
+
+impl<S: Simd> Streams<S> {
+    /// With `is_on` false, stores stay as they are.
+    #[inline(always)]
+    pub fn new(simd: S, is_on: bool) -> Self {
+        Self { simd, is_on }
+    }
+}
+
+impl<S: Simd> Drop for Streams<S> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        if self.is_on {
+            self.simd.end_streams();
+        }
+    }
 }
 
 /// Runs `$body` over positions `0..$length` with `$at` bound to each [`Span`]: four registers at a time, then one,
@@ -16,12 +41,12 @@ macro_rules! sweep {
     ($simd:expr, $length:expr, |$at:ident| $body:expr) => {{
         let (length, lanes) = ($length, $crate::Span::<_, 1>::lanes_of($simd));
         let mut start = 0;
-        while length - start >= 4 * lanes {
+        while start + 4 * lanes <= length {
             let $at = $crate::Span::<_, 4>::new($simd, start, lanes);
             $body;
             start += 4 * lanes;
         }
-        while length - start >= lanes {
+        while start + lanes <= length {
             let $at = $crate::Span::<_, 1>::new($simd, start, lanes);
             $body;
             start += lanes;
@@ -37,7 +62,33 @@ impl<S: Simd, const N: usize> Span<S, N> {
     /// `N` registers from `start`, each of which uses `lanes` lanes.
     #[inline(always)]
     pub fn new(simd: S, start: usize, lanes: usize) -> Self {
-        Self { simd, start, lanes }
+        assert!(start <= isize::MAX as usize && lanes <= S::LANES);
+        Self { simd, start, lanes, streams: false }
+    }
+
+    /// This span of a row as plain bits. It takes one comparison, the same as that of the loop around it, where
+    /// slicing and casting take three that the compiler does not remove.
+    #[inline(always)]
+    fn of<T: Pod, Bits: Pod>(self, row: &[T]) -> &[Bits] {
+        assert!(Layout::new::<T>() == Layout::new::<Bits>() && self.start + N * self.lanes <= row.len());
+        // SAFETY: the span lies in the row, since `new` keeps that sum from overflowing, and both types are plain.
+        unsafe { slice::from_raw_parts(row.as_ptr().add(self.start).cast(), N * self.lanes) }
+    }
+
+    #[inline(always)]
+    fn of_mut<T: Pod, Bits: Pod>(self, row: &mut [T]) -> &mut [Bits] {
+        let length = self.of::<T, Bits>(row).len();
+        // SAFETY: `of` has checked the bounds and the types.
+        unsafe { slice::from_raw_parts_mut(row.as_mut_ptr().add(self.start).cast(), length) }
+    }
+
+    /// The same span, with stores that go past the caches if `streams` is on.
+    ///
+    /// # Safety
+    /// Nothing else may touch what it stores until `streams` is dropped.
+    #[inline(always)]
+    pub unsafe fn through(self, streams: &Streams<S>) -> Self {
+        Self { streams: streams.is_on, ..self }
     }
 
     #[doc(hidden)]
@@ -55,7 +106,7 @@ impl<S: Simd, const N: usize> Span<S, N> {
     /// Lanes past the end of the row are `rest`.
     #[inline(always)]
     pub fn load_or<T: Pod>(self, row: &[T], rest: T) -> Vector<S, N> {
-        let words: &[u32] = cast_slice(&row[self.start..][..N * self.lanes]);
+        let words: &[u32] = self.of(row);
         let mut vector = Vector::splat(self.simd, cast::<T, u32>(rest));
         for (index, register) in vector.registers.iter_mut().enumerate() {
             *register = self.simd.load(&words[index * self.lanes..][..self.lanes], *register);
@@ -65,16 +116,39 @@ impl<S: Simd, const N: usize> Span<S, N> {
 
     #[inline(always)]
     pub fn store<T: Pod>(self, row: &mut [T], vector: Vector<S, N>) {
-        let words: &mut [u32] = cast_slice_mut(&mut row[self.start..][..N * self.lanes]);
+        let words: &mut [u32] = self.of_mut(row);
         for index in 0..N {
-            self.simd.store(vector.registers[index], &mut words[index * self.lanes..][..self.lanes]);
+            self.put(vector.registers[index], &mut words[index * self.lanes..][..self.lanes]);
         }
+    }
+
+    #[inline(always)]
+    fn put(self, register: S::Register, words: &mut [u32]) {
+        // SAFETY: the caller of `through` vouches for the words.
+        if self.streams { unsafe { self.simd.stream(register, words) } } else { self.simd.store(register, words) }
+    }
+
+    /// Stores `i32` lanes as bytes, saturated to `i8` if `signed`, and otherwise to `u8`.
+    #[inline(always)]
+    pub fn store_saturated(self, row: &mut [u8], vector: Vector<S, N>, signed: bool) {
+        let bytes: &mut [u8] = self.of_mut(row);
+        let register = |index: usize| vector.registers[index % N];
+        let narrow = self.simd.narrow([register(0), register(1), register(2), register(3)], signed);
+        if N == 4
+            && self.streams
+            && let Ok(words) = try_cast_slice_mut(bytes)
+        {
+            return self.put(narrow, words);
+        }
+        let mut words = [0; MAX_LANES];
+        self.simd.store(narrow, &mut words);
+        bytes.copy_from_slice(&cast_slice(&words)[..bytes.len()]);
     }
 
     /// Stores the low byte of each lane.
     #[inline(always)]
     pub fn store_bytes(self, row: &mut [u8], vector: Vector<S, N>) {
-        let bytes = &mut row[self.start..][..N * self.lanes];
+        let bytes: &mut [u8] = self.of_mut(row);
         for index in 0..N {
             self.simd.store_bytes(vector.registers[index], &mut bytes[index * self.lanes..][..self.lanes]);
         }
@@ -82,8 +156,8 @@ impl<S: Simd, const N: usize> Span<S, N> {
 
     /// Loads 16-bit values into the low halves of the lanes.
     #[inline(always)]
-    pub(crate) fn load_halves(self, row: &[u16]) -> Vector<S, N> {
-        let (halves, mut vector) = (&row[self.start..][..N * self.lanes], Vector::splat(self.simd, 0));
+    pub(crate) fn load_halves<T: Pod>(self, row: &[T]) -> Vector<S, N> {
+        let (halves, mut vector) = (self.of::<T, u16>(row), Vector::splat(self.simd, 0));
         for (index, register) in vector.registers.iter_mut().enumerate() {
             *register = self.simd.load_halves(&halves[index * self.lanes..][..self.lanes]);
         }
@@ -91,18 +165,16 @@ impl<S: Simd, const N: usize> Span<S, N> {
     }
 
     #[inline(always)]
-    pub(crate) fn store_halves(self, row: &mut [u16], vector: Vector<S, N>) {
-        let halves = &mut row[self.start..][..N * self.lanes];
+    pub(crate) fn store_halves<T: Pod>(self, row: &mut [T], vector: Vector<S, N>) {
+        let halves: &mut [u16] = self.of_mut(row);
         for index in 0..N {
-            self.simd.store_halves(vector.registers[index], &mut halves[index * self.lanes..][..self.lanes]);
-        }
-    }
-
-    /// Asks the cache for this span's part of a row at `start` with `size` bytes an element.
-    #[inline(always)]
-    pub fn prefetch(self, start: *const u8, size: usize) {
-        for offset in (0..N * S::LANES * size).step_by(64) {
-            self.simd.prefetch(start.wrapping_add(self.start * size + offset));
+            let (register, halves) = (vector.registers[index], &mut halves[index * self.lanes..][..self.lanes]);
+            if self.streams {
+                // SAFETY: the caller of `through` vouches for the halves.
+                unsafe { self.simd.stream_halves(register, halves) }
+            } else {
+                self.simd.store_halves(register, halves);
+            }
         }
     }
 

@@ -1,5 +1,4 @@
 use crate::{Simd, Span, Vector};
-use bytemuck::{cast_slice, cast_slice_mut};
 use qfuse_scalar::{Element, bf16, f16};
 
 /// A float type that rows are stored in, and that kernels widen to f32 to work on.
@@ -52,14 +51,14 @@ macro_rules! storage {
 storage!(f32, |at, row, values| at.load(row), at.store(row, values), values);
 storage!(
     f16,
-    |at, row, values| at.load_halves(cast_slice(row)).widen_f16(),
-    at.store_halves(cast_slice_mut(row), values.to_f16()),
+    |at, row, values| at.load_halves(row).widen_f16(),
+    at.store_halves(row, values.to_f16()),
     values.to_f16().widen_f16()
 );
 storage!(
     bf16,
-    |at, row, values| at.load_halves(cast_slice(row)).shift_left(16),
-    at.store_halves(cast_slice_mut(row), Self::round(values).shift_right(16)),
+    |at, row, values| at.load_halves(row).shift_left(16),
+    at.store_halves(row, Self::round(values).shift_right(16)),
     {
         let nearest = values.int_add(values.shift_right(16).and(1)).int_add(0x7fff);
         values.abs().select_less(f32::INFINITY, nearest, values + 0.0).and(0xffff_0000u32)

@@ -124,6 +124,16 @@ impl<S: Simd, const N: usize> Vector<S, N> {
         uint_max_into uint_max_across uint_max;
     }
 
+    /// [`Self::add_into`] for the squares of the lanes.
+    #[inline(always)]
+    pub fn add_squares_into(self, total: &mut Vector<S>) {
+        let mut folded = self.simd.mul(self.registers[0], self.registers[0]);
+        for index in 1..N {
+            folded = self.simd.mul_add(self.registers[index], self.registers[index], folded);
+        }
+        total.registers[0] = self.simd.add(total.registers[0], folded);
+    }
+
     #[inline(always)]
     pub fn shift_left(mut self, bits: u32) -> Self {
         for register in &mut self.registers {

@@ -7,6 +7,7 @@ use super::mask::Visibility;
 use super::operands::{self, Operands, Right};
 use super::{Plane, weights::Rounding};
 use crate::gemm::{Cell, Epilogue, Left, ROW_GRAIN, centred_sum, multiply_with};
+use crate::group::MOST_ROWS;
 use crate::{Buffer, Isa, Matrix, MatrixMut, quantize};
 use bytemuck::{cast_slice, cast_slice_mut};
 use qfuse_scalar::{Bend, bf16};
@@ -248,21 +249,25 @@ impl Tiled<'_> {
 
     #[inline(always)]
     fn encode_queries<S: Simd>(&self, simd: S, first: usize, block: Matrix<f32>, rows: &mut Rows) {
-        for row in 0..block.rows {
-            rows.scales[row] = self.scale
-                * match &self.scheme {
-                    Scheme::Float => 1.0,
-                    Scheme::Int8 => {
-                        let (scale, zero) =
-                            quantize::per_token_with(simd, block.row(row), None, rows.codes(row, block.columns));
-                        rows.zeros[row] = zero;
-                        scale
-                    }
-                    Scheme::Coded(coded) => {
-                        rows.narrow(simd, row, block.row(row), coded.zeros[0]);
-                        coded.query_scales.at(first + row)
-                    }
-                };
+        match &self.scheme {
+            Scheme::Float => rows.scales.fill(1.0),
+            Scheme::Int8 => {
+                let mut codes = MatrixMut::strided(rows.bytes, block.rows, block.columns, rows.stride);
+                for start in (0..block.rows).step_by(MOST_ROWS) {
+                    let group = start..block.rows.min(start + MOST_ROWS);
+                    let codings =
+                        quantize::per_token_with(simd, block.rows(group.clone()), None, codes.rows_mut(group));
+                    rows.scales[start..][..MOST_ROWS].copy_from_slice(&codings.scales);
+                    rows.zeros[start..][..MOST_ROWS].copy_from_slice(&codings.zeros);
+                }
+            }
+            Scheme::Coded(coded) => {
+                for row in 0..block.rows {
+                    rows.narrow(simd, row, block.row(row), coded.zeros[0]);
+                    rows.scales[row] = coded.query_scales.at(first + row);
+                }
+            }
         }
+        rows.scales.iter_mut().for_each(|scale| *scale *= self.scale);
     }
 }

@@ -1,16 +1,34 @@
 use crate::{LENGTHS, assert_close, floats, on_every_isa};
+use bytemuck::{cast_slice, cast_slice_mut};
 use itertools::{Itertools, iproduct};
 use qfuse_kernels::elementwise::{Domain, coarse_unary, exact, sum};
+use qfuse_kernels::group::MOST_ROWS;
 use qfuse_kernels::norm::{Branch, Norm};
-use qfuse_kernels::quantize::{self, Extent};
-use qfuse_kernels::{Ahead, Isa, codes, softmax::softmax};
-use qfuse_scalar::{Affine, Binary, Code, DType, Element, NormKind, Unary, bf16, f16, with_element};
+use qfuse_kernels::quantize::{self, Extent, Mixing, Peaks};
+use qfuse_kernels::{Buffer, Isa, Matrix, MatrixMut, Traffic, codes, softmax::softmax};
+use qfuse_scalar::{Affine, Binary, Code, DType, Element, NormKind, ROTATION_BLOCK, Unary, bf16, f16, with_element};
 use qfuse_simd::Storage;
 
 #[test]
 fn functions_follow_their_definitions() {
-    let specials =
-        [0.0, -0.0, 1e-20, 0.5, 1.5, 2.5, -2.5, 88.5, -88.5, 200.0, -200.0, 1e30, -1e30, f32::INFINITY, f32::NAN];
+    let specials = [
+        0.0,
+        -0.0,
+        1e-20,
+        0.5,
+        1.5,
+        2.5,
+        -2.5,
+        88.5,
+        -88.5,
+        -89.0,
+        200.0,
+        -200.0,
+        1e30,
+        -1e30,
+        f32::INFINITY,
+        f32::NAN,
+    ];
     let inputs = (-3000..3000).map(|step| step as f32 / 251.0).chain(specials).collect_vec();
     on_every_isa(|isa, _| {
         for &op in Unary::ALL {
@@ -47,46 +65,72 @@ fn rounded<T: Element>(x: f64) -> f64 {
     T::from_f64(x).to_f64()
 }
 
+fn row_bytes<T: Element>(values: &[T], width: usize) -> Vec<&[u8]> {
+    values.chunks(width).map(cast_slice).collect()
+}
+
+fn largest(row: &[f32]) -> f32 {
+    row.iter().fold(0.0, |largest, value| value.abs().max(largest))
+}
+
 /// `ulp` is the relative step of `T`: a result may round the other way, but no further.
 fn check_norms<T: Storage>(isa: Isa, random: &mut fastrand::Rng, ulp: f64) {
-    for (width, count, kind) in iproduct!(LENGTHS, 1..=3, [NormKind::Layer, NormKind::Rms]) {
-        let [a, b, c, weight, shift] = [(); 5].map(|()| floats(random, width));
-        let narrow = |values: Vec<f32>, offset: f32| values.into_iter().map(|x| T::from_f32(x + offset)).collect_vec();
-        let (a, b, c) = (narrow(a, 100.0), narrow(b, 0.0), narrow(c, 0.0));
-        let terms = &[&a[..], &b, &c][..count];
-        let (mut total, mut first, mut second) = (vec![T::zeroed(); width], vec![0.0; width], vec![0.0; width]);
-        let norm = Norm { kind, epsilon: 0.01, rounding: T::DTYPE, ahead: Ahead::default() };
-        let plain = Branch { weight: None, shift: None, out: &mut second };
-        norm.apply(
+    for (width, count, kind) in iproduct!(LENGTHS.into_iter().chain([1088]), 1..=3, [NormKind::Layer, NormKind::Rms]) {
+        let rows = random.usize(1..=MOST_ROWS);
+        let (size, case) = (rows * width, (isa, rows, width, kind, T::DTYPE));
+        let [weight, shift, smoothing] = [(); 3].map(|()| floats(random, width));
+        // Every other row lies far from zero, where a variance from raw squares would cancel.
+        let terms = [100.0, 0.0, 0.0].map(|offset| {
+            let values = floats(random, size).into_iter().enumerate();
+            values.map(|(at, x)| T::from_f32(x + offset * (at / width % 2) as f32)).collect_vec()
+        });
+        let (terms, mut aligned) = (&terms[..count], Buffer::default());
+        let (sums, narrow) = aligned.take::<T>(2 * size).split_at_mut(size);
+        let (mut first, mut second, mut peaks) = (vec![0.0; size], vec![0.0; size], [0.0; MOST_ROWS]);
+        let full = Branch {
+            weight: Some(&weight),
+            shift: Some(&shift),
+            rounded: Some(MatrixMut::new(cast_slice_mut(narrow), rows, width * size_of::<T>())),
+            smoothing: Some(&smoothing),
+            out: MatrixMut::new(&mut first, rows, width),
+            peaks: Some(&mut peaks),
+        };
+        let bytes = terms.iter().map(|term| row_bytes(term, width)).collect_vec();
+        Norm { kind, epsilon: 0.01, terms: T::DTYPE, rounding: T::DTYPE }.apply(
             isa,
-            terms,
-            Some(&mut total),
-            Branch { weight: Some(&weight), shift: Some(&shift), out: &mut first },
-            Some(plain),
+            &bytes.iter().map(Vec::as_slice).collect_vec(),
+            Some(MatrixMut::new(cast_slice_mut(sums), rows, width * size_of::<T>())),
+            &mut [full, Branch::new(MatrixMut::new(&mut second, rows, width))],
+            Traffic::new(&bytes[0], count > 1),
         );
-        let total = total.into_iter().map(T::to_f64).collect_vec();
-        assert_eq!(
-            total,
-            (0..width)
-                .map(|at| terms.iter().fold(0.0, |sum, term| rounded::<T>(sum + term[at].to_f64())))
-                .collect_vec()
-        );
-        let mean = |values: &[f64]| values.iter().sum::<f64>() / width as f64;
-        let centre = if kind == NormKind::Layer { mean(&total) } else { 0.0 };
-        let deviation = (mean(&total.iter().map(|x| (x - centre).powi(2)).collect_vec()) + 0.01).sqrt();
-        let unit = total.iter().map(|x| (x - centre) / deviation).collect_vec();
-        let wanted = (0..width).map(|at| unit[at] * f64::from(weight[at]) + f64::from(shift[at]));
-        assert_close(&first, &wanted.collect_vec(), 1e-4 + ulp, (isa, width, kind, T::DTYPE));
-        assert_close(&second, &unit, 1e-4 + ulp, (isa, width, kind, T::DTYPE));
-        assert!(first.iter().all(|&x| rounded::<T>(x.into()) == f64::from(x)));
+        for (row, peak) in peaks[..rows].iter().enumerate() {
+            let at = row * width..(row + 1) * width;
+            let total = at.clone().map(|at| terms.iter().fold(0.0, |sum, term| rounded::<T>(sum + term[at].to_f64())));
+            let total = total.collect_vec();
+            assert_eq!(sums[at.clone()].iter().map(|sum| sum.to_f64()).collect_vec(), total);
+            let mean = |values: &[f64]| values.iter().sum::<f64>() / width as f64;
+            let centre = if kind == NormKind::Layer { mean(&total) } else { 0.0 };
+            let deviation = (mean(&total.iter().map(|x| (x - centre).powi(2)).collect_vec()) + 0.01).sqrt();
+            let unit = total.iter().map(|x| (x - centre) / deviation).collect_vec();
+            let wanted = (0..width).map(|at| unit[at] * f64::from(weight[at]) + f64::from(shift[at]));
+            let got = narrow[at.clone()].iter().map(|y| y.to_f32()).collect_vec();
+            assert_close(&got, &wanted.collect_vec(), 1e-4 + ulp, case);
+            assert_close(&second[at.clone()], &unit, 1e-4 + ulp, case);
+            assert_eq!(first[at.clone()], got.iter().zip(&smoothing).map(|(y, factor)| y * factor).collect_vec());
+            assert_eq!(*peak, largest(&first[at]), "{case:?}");
+        }
     }
     for width in LENGTHS {
-        let (row, mut out) = (floats(random, 2 * width).into_iter().map(T::from_f32).collect_vec(), vec![0.0; width]);
-        let norm = Norm { kind: NormKind::SiluMul, epsilon: 0.0, rounding: T::DTYPE, ahead: Ahead::default() };
-        norm.apply(isa, &[&row], None, Branch { weight: None, shift: None, out: &mut out }, None);
-        let wanted = (0..width)
-            .map(|at| rounded::<T>(rounded::<T>(exact(Unary::Silu, row[at].to_f64())) * row[width + at].to_f64()));
+        let (x, mut out) = (floats(random, 6 * width).into_iter().map(T::from_f32).collect_vec(), vec![0.0; 3 * width]);
+        let (norm, mut peaks) =
+            (Norm { kind: NormKind::SiluMul, epsilon: 0.0, terms: T::DTYPE, rounding: T::DTYPE }, [0.0; 3]);
+        let branch = Branch { peaks: Some(&mut peaks), ..Branch::new(MatrixMut::new(&mut out, 3, width)) };
+        norm.apply(isa, &[&row_bytes(&x, 2 * width)], None, &mut [branch], Traffic::default());
+        let wanted = iproduct!(x.chunks(2 * width), 0..width).map(|(row, at)| {
+            rounded::<T>(rounded::<T>(exact(Unary::Silu, row[at].to_f64())) * row[width + at].to_f64())
+        });
         assert_close(&out, &wanted.collect_vec(), 1e-6, (isa, width, T::DTYPE));
+        assert!(out.chunks(width).map(largest).eq(peaks));
     }
 }
 
@@ -158,12 +202,17 @@ fn eight_bit_floats_match_their_scalar_form_on_every_code_and_boundary() {
 #[test]
 fn symmetric_codes_are_those_of_a_true_division() {
     on_every_isa(|isa, random| {
-        for size in (0..300).map(|_| 10f32.powf(80.0 * random.f32() - 44.0)).chain([0.0, 1.0]) {
+        let sizes = (0..300).map(|_| 10f32.powf(80.0 * random.f32() - 44.0)).chain([0.0, 1.0]).collect_vec();
+        for size in sizes {
             // Near every tie, where a bare product with the reciprocal goes wrong.
             let ties = (-127..127).map(|code| (code as f32 + 0.5) * size).flat_map(|x| [x.next_down(), x, x.next_up()]);
             let row = ties.map(|x| if size == 0.0 { 0.0 } else { x }).chain([127.0 * size]).collect_vec();
-            let mut codes = vec![9; row.len()];
-            let scale = quantize::symmetric(isa, &row, None, &mut codes, Ahead::default());
+            let (mut codes, mut scale) = (vec![9; row.len()], [0.0]);
+            let (out, known) =
+                ((MatrixMut::new(&mut codes, 1, row.len()), MatrixMut::new(&mut scale, 1, 1)), [127.0 * size]);
+            let peaks = if random.bool() { Peaks::Known(&known) } else { Peaks::AfterSmoothing(None) };
+            quantize::symmetric(isa, Matrix::new(&row, 1, row.len()), peaks, out, Traffic::new(&[], random.bool()));
+            let [scale] = scale;
             assert_eq!(scale, 127.0 * size / 127.0);
             let wanted = row.iter().map(|x| (x / scale).round_ties_even().clamp(-127.0, 127.0) as i8 as u8);
             assert!(codes.into_iter().eq(wanted), "{isa} {size}");
@@ -191,42 +240,53 @@ fn softmax_and_sum() {
     });
 }
 
+fn per_token(isa: Isa, values: &[f32], width: usize, mixing: Mixing) -> (Vec<u8>, quantize::Codings) {
+    let (rows, mut codes) = (values.len() / width, vec![9; values.len()]);
+    let out = MatrixMut::new(&mut codes, rows, width);
+    let codings = quantize::per_token(isa, Matrix::new(values, rows, width), mixing, out, &mut Buffer::default());
+    (codes, codings)
+}
+
+fn hadamard(row: &[f32]) -> Vec<f32> {
+    let sign = |a: usize, b: usize| if (a & b).count_ones().is_multiple_of(2) { 1.0 } else { -1.0 };
+    let mixed = |block: &[f32], to: usize| block.iter().enumerate().map(|(from, x)| x * sign(from, to)).sum::<f32>();
+    let all = iproduct!(row.chunks(ROTATION_BLOCK), 0..ROTATION_BLOCK);
+    all.map(|(block, to)| mixed(block, to) / (ROTATION_BLOCK as f32).sqrt()).collect()
+}
+
 #[test]
 fn per_token_codes_are_within_half_a_step() {
     on_every_isa(|isa, random| {
-        for (width, offset) in iproduct!(LENGTHS, [0.0, 3.0, -3.0]) {
-            let (mut row, smoothing, mut codes) = (floats(random, width), floats(random, width), vec![0; width]);
-            row.iter_mut().for_each(|value| *value += offset);
-            let (scale, zero) = quantize::per_token(isa, &row, Some(&smoothing), &mut codes);
-            let wanted = row.iter().zip(&smoothing).map(|(value, factor)| value * factor).collect_vec();
-            let (low, high) = wanted.iter().fold((0f32, 0f32), |(low, high), &x| (low.min(x), high.max(x)));
-            assert_close(&[scale * 255.0], &[(high - low).into()], 1e-6, (isa, width));
-            assert_eq!(Extent::of(isa, &wanted), Extent { low, high });
-            let mut decoded = vec![0.0; width];
-            codes::decode(
-                isa,
-                &codes,
-                Affine { scale, code: Code { dtype: DType::U8, zero: zero.into() } },
-                &mut decoded,
-            );
-            assert!(
-                decoded.iter().zip(&wanted).all(|(got, wanted)| (got - wanted).abs() <= 0.501 * scale),
-                "{isa} {width}"
-            );
+        let widths = LENGTHS.map(|width| (width, false)).into_iter().chain([1, 3].map(|n| (n * ROTATION_BLOCK, true)));
+        for ((width, rotates), offset, rows) in iproduct!(widths, [0.0, 3.0, -3.0], [1, 5, MOST_ROWS]) {
+            let (values, smoothing) =
+                (floats(random, rows * width).iter().map(|x| x + offset).collect_vec(), floats(random, width));
+            let (codes, codings) = per_token(isa, &values, width, Mixing { smoothing: Some(&smoothing), rotates });
+            for (index, (row, codes)) in values.chunks(width).zip(codes.chunks(width)).enumerate() {
+                let wanted = row.iter().zip(&smoothing).map(|(value, factor)| value * factor).collect_vec();
+                let (wanted, scale) = (if rotates { hadamard(&wanted) } else { wanted }, codings.scales[index]);
+                let (low, high) = wanted.iter().fold((0f32, 0f32), |(low, high), &x| (low.min(x), high.max(x)));
+                assert_close(&[scale * 255.0], &[(high - low).into()], 1e-6, (isa, width));
+                assert_eq!(Extent::of(isa, &wanted), Extent { low, high });
+                let (mut decoded, code) = (vec![0.0; width], Code { dtype: DType::U8, zero: codings.zeros[index] });
+                codes::decode(isa, codes, Affine { scale, code }, &mut decoded);
+                assert!(
+                    decoded.iter().zip(&wanted).all(|(got, wanted)| (got - wanted).abs() <= 0.501 * scale),
+                    "{isa} {width}"
+                );
+            }
         }
     });
 }
 
 #[test]
-fn zero_rows_stay_zero_and_nan_reaches_the_scale() {
+fn zero_rows_stay_zero_and_nan_reaches_only_its_own_scale() {
     on_every_isa(|isa, _| {
-        let mut codes = [9; 20];
-        let (scale, zero) = quantize::per_token(isa, &[0.0; 20], None, &mut codes);
-        assert!(scale.is_finite() && codes == [zero; 20]);
-        for (at, poison) in iproduct!([0, 19], [f32::NAN, -f32::NAN]) {
-            let mut row = [1.0; 20];
-            row[at] = poison;
-            assert!(quantize::per_token(isa, &row, None, &mut codes).0.is_nan(), "{isa}");
+        for (at, poison) in iproduct!([20, 39], [f32::NAN, -f32::NAN]) {
+            let mut rows = [[0.0; 20], [1.0; 20]].concat();
+            rows[at] = poison;
+            let (codes, quantize::Codings { scales, zeros }) = per_token(isa, &rows, 20, Mixing::default());
+            assert!(scales[0].is_finite() && codes[..20] == [zeros[0] as u8; 20] && scales[1].is_nan(), "{isa}");
         }
     });
 }

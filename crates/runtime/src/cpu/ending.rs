@@ -9,12 +9,17 @@ use anyhow::{Context, Result};
 use bytemuck::{cast_slice, cast_slice_mut};
 use qfuse_ir::fused::Ending;
 use qfuse_ir::{Affine, Code, DType, TensorView};
-use qfuse_kernels::quantize::{self, Extent};
-use qfuse_kernels::{Ahead, Buffer, Isa, Matrix, MatrixMut, codes};
+use qfuse_kernels::quantize::{self, Extent, Mixing, Peaks};
+use qfuse_kernels::{Buffer, Isa, Matrix, MatrixMut, Traffic, codes, group};
+use smallvec::SmallVec;
 use std::ops::Range;
 use std::sync::{Mutex, PoisonError};
 
-pub(super) type Sides<'a> = [Option<&'a mut [u8]>; 2];
+/// A large last-level cache.
+const CACHE_BYTES: usize = 40 << 20;
+
+pub(super) type RowBytes<'a> = SmallVec<[&'a [u8]; group::MOST_ROWS]>;
+pub(super) type Sides<'a> = [Option<MatrixMut<'a, u8>>; 2];
 
 /// Fills a block of the result in two stages, either of which may be all there is.
 pub(super) trait Producer: Sync {
@@ -22,33 +27,33 @@ pub(super) trait Producer: Sync {
 
     fn block(&self, _rows: Range<usize>, _columns: Range<usize>, _out: MatrixMut<f32>, _scratch: &mut Scratch) {}
 
-    /// `sides` are this row of the operator's second and third results, if it has them and they are wanted.
-    fn row(&self, _row: usize, _first_column: usize, _out: &mut [f32], _sides: Sides, _scratch: &mut Scratch) {}
+    fn row(&self, _row: usize, _first_column: usize, _out: &mut [f32], _scratch: &mut Scratch) {}
 
-    /// Memory to ask for while a row is being quantized.
-    fn ahead(&self, _row: usize) -> Ahead<'_> {
-        Ahead::default()
+    /// The second stage for a [group] of rows. `sides` are these rows of the operator's second and third results, if
+    /// it has them and they are wanted.
+    fn rows(&self, first: usize, first_column: usize, mut out: MatrixMut<f32>, _sides: Sides, scratch: &mut Scratch) {
+        (0..out.rows()).for_each(|row| self.row(first + row, first_column, out.row(row), scratch));
     }
 }
 
 #[derive(Clone, Copy)]
-pub(super) enum Quantizer<'a> {
-    PerToken { smoothing: Option<&'a [f32]> },
-    Rotated { smoothing: Option<&'a [f32]> },
+enum Quantizer<'a> {
+    PerToken(Mixing<'a>),
     Symmetric { smoothing: Option<&'a [f32]> },
     Coded(Affine),
 }
 
 /// Codes, and each row's scale and zero point where rows have their own.
-pub(super) type Codes<'a> = (MatrixMut<'a, u8>, (Option<MatrixMut<'a, f32>>, Option<MatrixMut<'a, u8>>));
+type Codes<'a> = (MatrixMut<'a, u8>, (Option<MatrixMut<'a, f32>>, Option<MatrixMut<'a, u8>>));
 
 impl<'a> Quantizer<'a> {
     /// `None` for a dynamic ending, whose coding is known only when all rows are.
     fn new(ending: Ending, operands: &[Option<TensorView<'a>>]) -> Option<Self> {
         let floats = || operands[0].map(|view| cast_slice::<u8, f32>(view.bytes));
         match ending {
-            Ending::PerToken => Some(Self::PerToken { smoothing: floats() }),
-            Ending::Rotated => Some(Self::Rotated { smoothing: floats() }),
+            Ending::PerToken | Ending::Rotated => {
+                Some(Self::PerToken(Mixing { smoothing: floats(), rotates: ending == Ending::Rotated }))
+            }
             Ending::Symmetric => Some(Self::Symmetric { smoothing: floats() }),
             Ending::Static(dtype) => {
                 let zero = operands[1].map_or(0, |zero| integer_at(zero, 0) as i32);
@@ -58,7 +63,7 @@ impl<'a> Quantizer<'a> {
         }
     }
 
-    pub fn outputs<'b>(self, results: &'b mut [Output]) -> Option<Codes<'b>> {
+    fn outputs<'b>(self, results: &'b mut [Output]) -> Option<Codes<'b>> {
         let count = if let Self::Coded(_) = self { 1 } else { results.len() };
         let mut results = results[..count].iter_mut();
         Some((
@@ -67,32 +72,51 @@ impl<'a> Quantizer<'a> {
         ))
     }
 
-    #[inline]
-    pub fn row(
+    /// Quantizes a group of rows into those of `out` from `first` on.
+    fn rows(
         self,
         isa: Isa,
-        values: &[f32],
-        (codes, coding): &mut Codes,
-        row: usize,
-        ahead: Ahead,
+        values: Matrix<f32>,
+        out: &mut Codes,
+        first: usize,
+        traffic: Traffic,
         scratch: &mut Scratch,
     ) {
-        match (self, coding) {
-            (Self::PerToken { smoothing }, (Some(scales), Some(zeros))) => {
-                (scales.row(row)[0], zeros.row(row)[0]) = quantize::per_token(isa, values, smoothing, codes.row(row));
-            }
-            (Self::Rotated { smoothing }, (Some(scales), Some(zeros))) => {
-                let room = scratch.terms.take(values.len());
-                (scales.row(row)[0], zeros.row(row)[0]) =
-                    quantize::rotated(isa, values, smoothing, codes.row(row), room);
+        let rows = first..first + values.rows;
+        let mut codes = out.0.rows_mut(rows.clone());
+        match (self, &mut out.1) {
+            (Self::PerToken(mixing), (Some(scales), Some(zeros))) => {
+                let codings = quantize::per_token(isa, values, mixing, codes, &mut scratch.terms);
+                for (index, row) in rows.enumerate() {
+                    (scales.row(row)[0], zeros.row(row)[0]) = (codings.scales[index], codings.zeros[index] as u8);
+                }
             }
             (Self::Symmetric { smoothing }, (Some(scales), _)) => {
-                scales.row(row)[0] = quantize::symmetric(isa, values, smoothing, codes.row(row), ahead);
+                quantize::symmetric(
+                    isa,
+                    values,
+                    Peaks::AfterSmoothing(smoothing),
+                    (codes, scales.rows_mut(rows)),
+                    traffic,
+                );
             }
-            (Self::Coded(coding), _) => codes::encode(isa, values, coding, codes.row(row)),
+            (Self::Coded(coding), _) => {
+                (0..values.rows).for_each(|row| codes::encode(isa, values.row(row), coding, codes.row(row)))
+            }
             _ => unreachable!("the plan places scales and zero points"),
         }
     }
+}
+
+/// Cuts `0..rows` into groups.
+pub(super) fn groups(rows: usize, size: usize) -> impl Iterator<Item = Range<usize>> {
+    (0..rows).step_by(size).map(move |first| first..rows.min(first + size))
+}
+
+/// Whether a step moves more than any cache holds, so that its results would only push other things out.
+pub(super) fn outgrows_caches(call: &Call, results: &[Output]) -> bool {
+    let read = call.operands.iter().flatten().map(|view| view.bytes.len());
+    read.chain(results.iter().flat_map(|result| &result.bytes).map(|bytes| bytes.len())).sum::<usize>() > CACHE_BYTES
 }
 
 fn row_grid(call: &Call, values: Matrix<f32>) -> (Cuts, Cuts) {
@@ -118,11 +142,16 @@ fn second_pass(
         (cast_slice_mut(results[1].data())[0], results[2].data()[0]) = (coding.scale, coding.code.zero as u8);
         Quantizer::Coded(coding)
     });
+    let streams = outgrows_caches(call, results);
+    // Only the second pass over a group asks for the next, so the first must be short if rows come from memory.
+    let size = if streams { group::rows_for(16 * values.columns) } else { group::rows_for(values.columns) };
     let mut codes = quantizer.outputs(results).expect("the plan places codes");
     call.team.blocks(&mut codes, row_grid(call, values), |rows, _, mut codes, local| {
-        for row in rows.clone() {
-            let ahead = Ahead::new(cast_slice(values.row((row + 1).min(values.rows - 1))), values.columns);
-            quantizer.row(call.isa, values.row(row), &mut codes, row - rows.start, ahead, &mut local.scratch);
+        for group in groups(rows.len(), size) {
+            let own = rows.start + group.start..rows.start + group.end;
+            let ahead: RowBytes = (own.end..rows.end).take(size).map(|row| cast_slice(values.row(row))).collect();
+            let traffic = Traffic::new(&ahead, streams);
+            quantizer.rows(call.isa, values.rows(own), &mut codes, group.start, traffic, &mut local.scratch);
         }
     });
 }
@@ -189,19 +218,21 @@ pub(super) fn produce<P: Producer>(
     call.team.blocks(&mut outputs, grid, |rows, columns, ((floats, mut sides), mut codes), local| {
         let columns = columns.start..columns.end.min(width);
         let (height, width) = (rows.len(), columns.len());
-        // A producer that works row by row can do with one row, which then stays in the first-level cache.
-        let held = if P::FILLS_BLOCKS || floats.is_some() { height } else { 1 };
+        // A producer that works on groups of rows can do with room for one, which then stays in cache.
+        let size = group::rows_for(width);
+        let held = if P::FILLS_BLOCKS || floats.is_some() { height } else { height.min(size) };
         let mut out = floats.unwrap_or_else(|| MatrixMut::new(local.block.take(held * width), held, width));
         producer.block(rows.clone(), columns.clone(), out.block(0..held, 0..width), &mut local.scratch);
         let mut seen = Extent::default();
-        for row in 0..height {
-            let (values, sides) =
-                (out.row(row.min(held - 1)), [&mut sides.0, &mut sides.1].map(|side| Some(side.as_mut()?.row(row))));
-            producer.row(rows.start + row, columns.start, values, sides, &mut local.scratch);
+        for group in groups(height, size) {
+            let (first, count) = (group.start, group.len());
+            let mut values = out.rows_mut(if held == height { group.clone() } else { 0..count });
+            let sides = [&mut sides.0, &mut sides.1].map(|side| Some(side.as_mut()?.rows_mut(group.clone())));
+            producer.rows(rows.start + first, columns.start, values.rows_mut(0..count), sides, &mut local.scratch);
             if let Some((quantizer, codes)) = at_once.zip(codes.as_mut()) {
-                quantizer.row(call.isa, values, codes, row, producer.ahead(rows.start + row), &mut local.scratch);
+                quantizer.rows(call.isa, values.as_matrix(), codes, first, Traffic::default(), &mut local.scratch);
             } else if ending == Some(Ending::Dynamic) {
-                seen = seen.union(Extent::of(call.isa, values));
+                seen = (0..count).fold(seen, |seen, row| seen.union(Extent::of(call.isa, values.row(row))));
             }
         }
         if ending == Some(Ending::Dynamic) {

@@ -1,17 +1,20 @@
 //! Operators that work row by row: table lookups, norms of sums, and softmax.
 
 use super::cuts::Cuts;
-use super::ending::{Producer, Quantizer, Sides, produce};
+use super::ending::{Producer, RowBytes, Sides, groups, outgrows_caches, produce};
 use super::movement::Indices;
 use super::strided::Strided;
 use super::{Call, Output, Scratch, integer_at, rows_of};
 use anyhow::{Context, Result};
 use bytemuck::{cast_slice, cast_slice_mut};
+use qfuse_ir::fused::Ending;
 use qfuse_ir::{Affine, Code, DType, NormKind, Op, TensorView, fused};
 use qfuse_kernels::elementwise::Domain;
 use qfuse_kernels::norm::{Branch, Norm};
-use qfuse_kernels::{Ahead, Buffer, Isa, codes};
+use qfuse_kernels::quantize::{self, Peaks};
+use qfuse_kernels::{Buffer, Isa, Matrix, MatrixMut, Traffic, codes, group};
 use smallvec::SmallVec;
+use std::ops::Range;
 
 /// One of the rows that are summed: a row of a tensor, or of a table at an index.
 struct Term<'a> {
@@ -45,12 +48,14 @@ impl<'a> Term<'a> {
         (&self.source.bytes[row * length..][..length], row)
     }
 
-    /// The row as `dtype`: where it lies, or converted in `room`, which holds two rows of floats.
-    #[inline]
-    fn row<'b>(&'b self, isa: Isa, row: usize, dtype: DType, room: &'b mut [f32]) -> &'b [u8] {
+    fn is_stored_as(&self, dtype: DType) -> bool {
+        self.scale.is_none() && self.source.dtype == dtype
+    }
+
+    /// The row as `dtype`, in `room`, which holds two rows of floats.
+    fn converted<'b>(&self, isa: Isa, row: usize, dtype: DType, room: &'b mut [f32]) -> &'b [u8] {
         let ((bytes, row), (floats, narrow)) = (self.stored(row), room.split_at_mut(room.len() / 2));
         match self.scale {
-            None if self.source.dtype == dtype => return bytes,
             None => f32::load(isa, self.source.dtype, bytes, 1, floats),
             Some(scales) => {
                 let zero = self.zero.map_or(0, |zero| integer_at(zero, row.min(zero.bytes.len() - 1)) as i32);
@@ -75,10 +80,17 @@ struct Rows<'a> {
     after_terms: usize,
     count: usize,
     width: usize,
+    streams: bool,
 }
 
 impl<'a> Rows<'a> {
-    fn new(call: &'a Call<'a>, how: fused::Norm, [terms, operands_each]: [usize; 2], shape: &[usize]) -> Result<Self> {
+    fn new(
+        call: &'a Call<'a>,
+        how: fused::Norm,
+        [terms, operands_each]: [usize; 2],
+        results: &[Output],
+    ) -> Result<Self> {
+        let shape = results[0].shape;
         let ((count, width), after_terms) = (rows_of(shape), terms * operands_each);
         let terms = call.operands[..after_terms]
             .chunks(operands_each)
@@ -90,6 +102,8 @@ impl<'a> Rows<'a> {
             after_terms,
             count,
             width,
+            // A table is large, but few of its rows are read.
+            streams: operands_each == 1 && outgrows_caches(call, results),
         })
     }
 
@@ -97,55 +111,129 @@ impl<'a> Rows<'a> {
         (Cuts::new(self.count, self.call.team.tasks_for(self.count * (self.width + 100)), 1), Cuts::whole_rows())
     }
 
-    fn branch<'b>(&'b self, index: usize, out: &'b mut [f32]) -> Branch<'b> {
-        let [weight, shift] =
-            [0, 1].map(|offset| self.call.operands.get(self.after_terms + 3 * index + offset).copied().flatten());
-        Branch {
-            weight: weight.map(|view| cast_slice(view.bytes)),
-            shift: shift.map(|view| cast_slice(view.bytes)),
-            out,
-        }
+    /// A branch's weight and shift.
+    fn affine(&self, branch: usize) -> [Option<&'a [f32]>; 2] {
+        let operands = [0, 1].map(|offset| self.call.operands.get(self.after_terms + 3 * branch + offset));
+        operands.map(|view| view.copied().flatten().map(|view| cast_slice(view.bytes)))
     }
 
-    /// The next row of a term.
-    fn next(&self, term: Option<&Term<'a>>, row: usize) -> Ahead<'a> {
-        term.filter(|_| row + 1 < self.count)
-            .map_or_else(Ahead::default, |term| Ahead::new(term.stored(row + 1).0, self.width))
+    /// As many rows of a term as `rows` has, from its end on.
+    fn next(&self, term: &Term<'a>, rows: &Range<usize>) -> RowBytes<'a> {
+        (rows.end..self.count).take(rows.len()).map(|row| term.stored(row).0).collect()
     }
 
-    #[inline]
     fn normalise(
         &self,
-        row: usize,
-        sum: Option<&mut [u8]>,
-        first: &mut [f32],
-        second: Option<&mut [f32]>,
+        rows: Range<usize>,
+        sum: Option<MatrixMut<u8>>,
+        branches: &mut [Branch],
+        traffic: Traffic,
         scratch: &mut Scratch,
     ) {
         let (isa, fused::Norm { kind, epsilon, sum: dtype, rounding, .. }) = (self.call.isa, &self.how);
         let length = 2 * self.width * if *kind == NormKind::SiluMul { 2 } else { 1 };
-        let rooms = scratch.terms.take(self.terms.len() * length).chunks_exact_mut(length);
-        let mut terms: [&[u8]; 3] = [&[]; 3];
-        for ((term, room), values) in self.terms.iter().zip(rooms).zip(&mut terms) {
-            *values = term.row(isa, row, *dtype, room);
+        let converted = self.terms.iter().filter(|term| !term.is_stored_as(*dtype)).count();
+        let mut rooms = scratch.terms.take(converted * rows.len() * length).chunks_exact_mut(length);
+        let mut terms: [[&[u8]; group::MOST_ROWS]; 3] = Default::default();
+        for (term, bytes) in self.terms.iter().zip(&mut terms) {
+            for (row, bytes) in rows.clone().zip(bytes) {
+                *bytes = if term.is_stored_as(*dtype) {
+                    term.stored(row).0
+                } else {
+                    term.converted(isa, row, *dtype, rooms.next().expect("each converted row has room"))
+                };
+            }
         }
-        let norm =
-            Norm { kind: *kind, epsilon: epsilon.0, rounding: *rounding, ahead: self.next(self.terms.first(), row) };
-        let (first, second) = (self.branch(0, first), second.map(|second| self.branch(1, second)));
-        norm.apply_to_bytes(isa, *dtype, &terms[..self.terms.len()], sum, first, second);
+        let (norm, terms) = (
+            Norm { kind: *kind, epsilon: epsilon.0, terms: *dtype, rounding: *rounding },
+            terms.each_ref().map(|term| &term[..rows.len()]),
+        );
+        norm.apply(isa, &terms[..self.terms.len()], sum, branches, traffic);
+    }
+
+    /// Runs a norm or a gate whose branches each end in symmetric codes. `smoothing` has their operands' positions,
+    /// and `sides` are the sum and the first branch's rounded result.
+    fn symmetric(&self, smoothing: &[usize], [sum, rounded]: Sides, coded: &mut [Output]) -> Result<()> {
+        let (call, width, size) = (self.call, self.width, group::rows_for(smoothing.len() * self.width));
+        let mut coded = coded.as_chunks_mut().0.iter_mut().map(|[codes, scales]| codes.matrix().zip(scales.matrix()));
+        let coded = (Some(coded.next().flatten().context("the plan places codes")?), coded.next().flatten());
+        let vectors = |(index, &smoothing)| {
+            let [weight, shift] = self.affine(index);
+            [weight, shift, call.floats(smoothing)]
+        };
+        let vectors: SmallVec<[_; 2]> = smoothing.iter().enumerate().map(vectors).collect();
+        let mut outputs = ((sum, rounded), coded);
+        call.team.blocks(&mut outputs, self.grid(), |range, _, ((mut sum, mut rounded), mut coded), local| {
+            let stride = width.next_multiple_of(16).max(16);
+            let (copies, floats) =
+                local.block.take(vectors.len() * (3 + size) * stride).split_at_mut(vectors.len() * 3 * stride);
+            // A vector that straddles cache lines takes twice the loads, which many rows repay copying it for.
+            let mut vectors: SmallVec<[_; 2]> = SmallVec::from_slice(&vectors[..]);
+            for (vector, copy) in vectors.iter_mut().flatten().flatten().zip(copies.chunks_exact_mut(stride)) {
+                if range.len() > size && !vector.as_ptr().addr().is_multiple_of(64) {
+                    copy[..width].copy_from_slice(vector);
+                    *vector = &copy[..width];
+                }
+            }
+            for group in groups(range.len(), size) {
+                let sides = [&mut sum, &mut rounded].map(|side| Some(side.as_mut()?.rows_mut(group.clone())));
+                let coded = [&mut coded.0, &mut coded.1].into_iter().flatten();
+                let coded =
+                    coded.map(|(codes, scales)| (codes.rows_mut(group.clone()), scales.rows_mut(group.clone())));
+                let rows = range.start + group.start..range.start + group.end;
+                self.symmetric_group(rows, &vectors, sides, coded, floats, &mut local.scratch);
+            }
+        });
+        Ok(())
+    }
+
+    /// The norm's last pass smooths the rows and finds their peaks, which spares the ending one of its own.
+    fn symmetric_group<'b>(
+        &self,
+        rows: Range<usize>,
+        vectors: &[[Option<&[f32]>; 3]],
+        [sum, mut rounded]: Sides,
+        coded: impl Iterator<Item = (MatrixMut<'b, u8>, MatrixMut<'b, f32>)>,
+        floats: &mut [f32],
+        scratch: &mut Scratch,
+    ) {
+        let (count, width, mut peaks) = (rows.len(), self.width, [[0.0; group::MOST_ROWS]; 2]);
+        // The norm asks for the first term's next rows and the endings for the last's. Only a bias lies between.
+        let ahead = [0, self.terms.len() - 1].map(|term| self.next(&self.terms[term], &rows));
+        let traffic = [0, 1].map(|pass| {
+            let whole = Traffic::new(&ahead[pass], self.streams);
+            if self.terms.len() == 1 { whole.share(pass, 2) } else { whole }
+        });
+        if width > 0 {
+            let parts = vectors.iter().zip(floats.chunks_exact_mut(count * width)).zip(&mut peaks);
+            let mut branches: SmallVec<[_; 2]> = parts
+                .map(|((&[weight, shift, smoothing], out), peaks)| {
+                    let out = MatrixMut::new(out, count, width);
+                    Branch { weight, shift, rounded: rounded.take(), smoothing, out, peaks: Some(peaks) }
+                })
+                .collect();
+            self.normalise(rows, sum, &mut branches, traffic[0], scratch);
+        }
+        for (index, out) in coded.enumerate() {
+            let (values, peaks) =
+                (Matrix::new(&floats[index * count * width..], count, width), Peaks::Known(&peaks[index]));
+            quantize::symmetric(self.call.isa, values, peaks, out, traffic[1].share(index, vectors.len()));
+        }
     }
 }
 
 impl Producer for Rows<'_> {
     const FILLS_BLOCKS: bool = false;
 
-    fn row(&self, row: usize, _: usize, out: &mut [f32], [mut sum, rounded]: Sides, scratch: &mut Scratch) {
-        self.normalise(row, sum.take_if(|_| self.how.kind != NormKind::SiluMul), out, None, scratch);
-        [sum, rounded].into_iter().flatten().for_each(|copy| f32::store(self.call.isa, out, self.how.rounding, copy));
-    }
-
-    fn ahead(&self, row: usize) -> Ahead<'_> {
-        self.next(self.terms.last(), row)
+    fn rows(&self, first: usize, _: usize, mut out: MatrixMut<f32>, [mut sum, rounded]: Sides, scratch: &mut Scratch) {
+        let rows = first..first + out.rows();
+        let (ahead, kept) = (self.next(&self.terms[0], &rows), sum.take_if(|_| self.how.kind != NormKind::SiluMul));
+        let [weight, shift] = self.affine(0);
+        let branch = Branch { weight, shift, ..Branch::new(out.rows_mut(0..rows.len())) };
+        self.normalise(rows, kept, &mut [branch], Traffic::new(&ahead, self.streams), scratch);
+        for mut copy in [sum, rounded].into_iter().flatten() {
+            (0..out.rows()).for_each(|row| f32::store(self.call.isa, out.row(row), self.how.rounding, copy.row(row)));
+        }
     }
 }
 
@@ -156,27 +244,25 @@ pub(super) fn rows(op: &Op, call: &Call, results: &mut [Output], staging: &mut B
         Op::Embed(how) => (how.clone(), [3, 4]),
         _ => (fused::Norm::in_f32(NormKind::Identity, 0.0.into()), [1, 4]),
     };
-    let rows = Rows::new(call, how, terms, results[0].shape)?;
+    let rows = Rows::new(call, how, terms, results)?;
+    if let (Some(Ending::Symmetric), [value, sum, rounded, coded @ ..]) = (op.ending(), &mut *results)
+        && matches!(rows.how.kind, NormKind::Layer | NormKind::Rms | NormKind::SiluMul)
+    {
+        // The last pass can write one copy of the result. What stands for a gate's sum is such a copy too.
+        let (mut sum, is_wide) = (sum.byte_rows(), value.bytes.is_some() && rows.how.rounding != DType::F32);
+        let copies = [value.byte_rows(), sum.take_if(|_| rows.how.kind == NormKind::SiluMul), rounded.byte_rows()];
+        let mut copies = copies.into_iter().flatten();
+        if let (copy, None, false) = (copies.next(), copies.next(), is_wide) {
+            return rows.symmetric(&[call.operands.len() - 1], [sum, copy], coded);
+        }
+    }
     produce(call, &rows, rows.grid(), op.ending(), results, staging)
 }
 
 pub(super) fn twin(how: &fused::Norm, call: &Call, results: &mut [Output]) -> Result<()> {
-    let rows = Rows::new(call, how.clone(), [3, 1], results[0].shape)?;
-    let quantizers = [5, 8].map(|operand| Quantizer::Symmetric { smoothing: call.floats(operand) });
-    let (sum, codes) = results.split_first_mut().context("it has no results")?;
-    let (first, second) = codes.split_at_mut(2);
-    let codes = quantizers[0].outputs(first).zip(quantizers[1].outputs(second)).context("the plan places codes")?;
-    call.team.blocks(&mut (sum.byte_rows(), codes), rows.grid(), |range, _, (mut sum, mut codes), local| {
-        let (first, second) = local.block.take::<f32>(2 * rows.width).split_at_mut(rows.width);
-        for (index, row) in range.enumerate() {
-            if rows.width > 0 {
-                rows.normalise(row, sum.as_mut().map(|sum| sum.row(index)), first, Some(second), &mut local.scratch);
-            }
-            quantizers[0].row(call.isa, first, &mut codes.0, index, Ahead::default(), &mut local.scratch);
-            quantizers[1].row(call.isa, second, &mut codes.1, index, rows.ahead(row), &mut local.scratch);
-        }
-    });
-    Ok(())
+    let rows = Rows::new(call, how.clone(), [3, 1], results)?;
+    let (sum, coded) = results.split_first_mut().context("it has no results")?;
+    rows.symmetric(&[5, 8], [sum.byte_rows(), None], coded)
 }
 
 pub(super) fn softmax(call: &Call, out: &mut Output) {

@@ -1,7 +1,7 @@
 //! Matrix products and convolutions, plain or as a `Linear`, all on one GEMM.
 
 use super::cuts::Cuts;
-use super::ending::{Producer, Sides, produce};
+use super::ending::{Producer, produce};
 use super::strided::Strided;
 use super::weights::{layout_of, pack};
 use super::window::Image;
@@ -269,7 +269,7 @@ impl Producer for Product<'_> {
         }
     }
 
-    fn row(&self, row: usize, first_column: usize, out: &mut [f32], _: Sides, _: &mut super::Scratch) {
+    fn row(&self, row: usize, first_column: usize, out: &mut [f32], _: &mut super::Scratch) {
         self.activate(self.activations[0], out);
         if let Some(residual) = self.residual {
             f32::binary(self.call.isa, Binary::Add, out, &residual.row(row)[first_column..]);
