@@ -1,5 +1,6 @@
 mod attention_modes;
 mod budget;
+mod cuda;
 mod decoder;
 mod files;
 mod near_misses;

@@ -94,8 +94,37 @@ using e5m2fnuz = Minifloat<2, 16, UNSIGNED_ZERO, 57344>;
 template <class T> constexpr bool is_minifloat = false;
 template <int M, int B, Specials S, int L> constexpr bool is_minifloat<Minifloat<M, B, S, L>> = true;
 
-// HiFloat8 is only rounded to, and never stored.
+// Powers of two. Encoding rounds the magnitude up, and saturates.
+struct e8m0 {
+  u8 bits;
+
+  static DEVICE e8m0 encode(float x) {
+    const u32 above = min((__float_as_uint(fabsf(x)) + 0x7fffff) >> 23, 254u);
+    return {u8(x != x ? 255 : fabsf(x) <= SMALLEST_NORMAL / 2 ? 0 : above)};
+  }
+  DEVICE float decode() const { return bits == 255 ? NAN : bits ? __int_as_float(bits << 23) : SMALLEST_NORMAL / 2; }
+};
+template <> constexpr bool is_minifloat<e8m0> = true;
+
+// HiFloat8, whose mantissa has three bits near 1 and fewer as the exponent grows either way.
 struct hif8 {
+  u8 bits;
+
+  DEVICE float decode() const {
+    const int code = bits & 0x7f, width = code >= 0x60 ? 1 : code >= 0x40 ? 2 : 3;
+    const int leading = code >= 0x60 ? 8 : code >= 0x40 ? 4 : code >= 0x20 ? 2 : code >> 4;
+    const int reach = leading ? leading | (code >> width & (leading - 1)) : 0;
+    const float normal = power_of_two(code >> width & leading ? -reach : reach) * (1 + (code % (1 << width)) / float(1 << width));
+    const float size = code == 0 ? 0.f : code < 8 ? power_of_two(code - 23) : code == 0x6f ? INFINITY : normal;
+    return bits == 0x80 ? NAN : bits & 0x80 ? -size : size;
+  }
+  // The fused kernels never store these codes, so a search is fast enough.
+  static DEVICE hif8 encode(float x) {
+    const float wanted = fabsf(x) >= 40960.f ? x * INFINITY : nearest(x);
+    for (int code = 0; code < 256; ++code)
+      if (hif8{u8(code)}.decode() == wanted) return {u8(code)};
+    return {0x80};
+  }
   static DEVICE float nearest(float x) {
     const float size = smaller(fabsf(x), 32768.f);
     const int reach = abs((__float_as_int(size) >> 23) - 127);
@@ -105,6 +134,8 @@ struct hif8 {
     return copysignf(size < power_of_two(-23) ? 0.f : size < power_of_two(-22) ? power_of_two(-22) : rounded, x);
   }
 };
+
+template <> constexpr bool is_minifloat<hif8> = true;
 
 // An element as a number of the language.
 template <class T> DEVICE auto widen(T x) {
@@ -162,6 +193,6 @@ template <class T, class D> DEVICE void put(T* array, i64 index, D value) {
 
 // The value of the code of type T that is nearest to x, with the zero point added.
 template <class T> DEVICE float nearest_code(float x, float zero = 0) {
-  if constexpr (is_minifloat<T> || same<T, hif8>) return T::nearest(zero == 0 ? x : x + zero);
+  if constexpr (is_minifloat<T>) return T::nearest(zero == 0 ? x : x + zero);
   else return smaller(larger(rintf(x) + zero, widen(narrow<T>(-INFINITY))), widen(narrow<T>(INFINITY)));
 }

@@ -1,7 +1,7 @@
 //! Decides which nodes run on the GPU, and cuts a graph into stages that take turns with the CPU.
 
 use itertools::Itertools;
-use qfuse_ir::{DType, Graph, NodeId, Op, Part, Value};
+use qfuse_ir::{Graph, NodeId, Op, Part, Value};
 
 pub(crate) struct Stage {
     pub on_gpu: bool,
@@ -23,11 +23,6 @@ pub struct Transfer {
     pub to_gpu: bool,
 }
 
-fn has_kernel(graph: &Graph, node: NodeId) -> bool {
-    let mut values = graph.operands(node).into_iter().flatten().chain(graph.results(node));
-    !graph[node].op.sizes_itself() && values.all(|value| !matches!(graph[value].dtype, DType::E8M0 | DType::Hif8))
-}
-
 impl Placement {
     pub fn new(graph: &Graph) -> Self {
         // For each node, whether the shapes of a stage's inputs decide its results.
@@ -40,7 +35,7 @@ impl Placement {
                 let stage = stages[operand.as_ref()?.node.index()]?;
                 Some(stage + usize::from(op.size_operands().contains(&position) && !follows(operand.as_ref()?)))
             });
-            let (earliest, on_gpu) = (earliest.max().unwrap_or(0), has_kernel(graph, node));
+            let (earliest, on_gpu) = (earliest.max().unwrap_or(0), !op.sizes_itself());
             let is_source = matches!(op, Op::Input(_) | Op::Constant(_) | Op::Sizes(_));
             let own = *op == Op::Shape || on_gpu && !matches!(op, Op::Input(_)) && operands.iter().flatten().all(follows);
             stages.push((!is_source).then_some(earliest + (earliest + usize::from(on_gpu)) % 2));
@@ -80,7 +75,8 @@ impl Placement {
         let copies = |Stage { part, given, .. }: &Stage| {
             let inputs = graph.inputs().map(|(node, _)| Value { node, result: 0 }).chain(part.taken.iter().copied());
             let is_read = |node| part.graph.readers(Value { node, result: 0 }).next().is_some();
-            let taken = inputs.zip(part.graph.inputs()).filter(|(_, (node, _))| is_read(*node));
+            let own = part.graph.inputs().zip(crate::fixed::sizing_inputs(&part.graph));
+let taken = inputs.zip(own).filter(|(_, ((node, _), decides_sizes))| is_read(*node) && !decides_sizes);
             let given = given.iter().map(|&value| Transfer { value, to_gpu: false });
             taken.map(|(value, _)| Transfer { value, to_gpu: true }).chain(given).collect_vec()
         };
