@@ -5,6 +5,7 @@ mod decoder;
 mod files;
 mod near_misses;
 mod operators;
+mod padding;
 mod quantize;
 mod rules;
 mod session;

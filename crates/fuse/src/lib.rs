@@ -4,12 +4,15 @@
 //! extracts the cheapest graph. Extracting in between keeps independent choices from multiplying.
 
 mod cost;
+mod dead_rows;
 mod extract;
 mod language;
 mod misses;
 mod rule;
 mod rules;
 mod stage;
+
+pub use dead_rows::DEAD_ROWS;
 
 use anyhow::{Result, bail};
 use itertools::Itertools;
@@ -23,6 +26,7 @@ pub fn rule_names() -> Vec<&'static str> {
         .chain(rules::finishing())
         .flatten()
         .map(|rule| rule.name)
+        .chain([DEAD_ROWS])
         .sorted()
         .dedup()
         .collect()
@@ -48,11 +52,15 @@ impl<'a> Fuser<'a> {
         rules::recognising().into_iter().try_fold(graph.clone(), |graph, rules| self.stage(&graph, rules))
     }
 
-    /// Fuses quantizers into what feeds them, and chains what is left of element-wise work.
+    /// Fuses quantizers into what feeds them, chains what is left of element-wise work, and drops dead rows.
     pub fn finish(&mut self, graph: &Graph) -> Result<Graph> {
         let graph = rules::finishing().into_iter().try_fold(graph.clone(), |graph, rules| self.stage(&graph, rules))?;
         self.misses.extend(misses::leftovers(&graph, &self.misses));
-        Ok(graph)
+        if self.disabled.iter().any(|name| name == DEAD_ROWS) {
+            Ok(graph)
+        } else {
+            dead_rows::eliminate(&graph, self.engine)
+        }
     }
 
     pub fn into_misses(self) -> Vec<Miss> {

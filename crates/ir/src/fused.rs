@@ -123,6 +123,12 @@ impl View {
         self.order.iter().map(entry).collect()
     }
 
+    /// For operand `index` of an attention over `[batch, heads, ..]`, the axis of its source that runs over tokens.
+    pub fn token_axis(&self, index: usize) -> Option<usize> {
+        let [0, _, rows, columns] = self.order[..] else { return None };
+        Some(if index == 1 { columns } else { rows }).filter(|&axis| axis + usize::from(self.heads.is_some()) < 3)
+    }
+
     /// Whether the kernel can read this view as operand `index`: rows must be contiguous, and for keys either way.
     pub fn is_readable(&self, index: usize) -> bool {
         let rank = self.order.len();

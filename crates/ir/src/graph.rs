@@ -1,4 +1,4 @@
-use crate::{Op, Port, Tensor, Type, infer};
+use crate::{Op, Padding, Port, Tensor, Type, infer};
 use anyhow::{Context, Result, ensure};
 use itertools::Itertools;
 use petgraph::Direction::{Incoming, Outgoing};
@@ -85,6 +85,8 @@ struct Edge {
 pub struct Graph {
     dag: DiGraph<Node, Edge>,
     pub outputs: Vec<(String, Value)>,
+    /// Set once the graph is compiled, since no pass carries it over.
+    pub padding: Padding,
 }
 
 impl Graph {

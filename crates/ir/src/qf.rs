@@ -5,7 +5,7 @@
 //! An executable is the runner, padding, a `.qf`, the `.qf`'s offset as 8 little-endian bytes, and [`TRAILER`].
 
 use crate::{
-    Accuracy, Bodies, DType, Graph, Miss, Model, NodeId, Op, Operands, Origin, Tensor, Value, write_atomically,
+    Accuracy, Bodies, DType, Graph, Miss, Model, NodeId, Op, Operands, Origin, Padding, Tensor, Value, write_atomically,
 };
 use anyhow::{Context, Result, bail, ensure};
 use itertools::Itertools;
@@ -46,6 +46,8 @@ type StoredNode = (StoredOp, Vec<Option<StoredValue>>, Origin);
 struct StoredGraph {
     nodes: Vec<StoredNode>,
     outputs: Vec<(String, StoredValue)>,
+    #[serde(default)]
+    padding: Padding,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -95,7 +97,8 @@ fn store(graph: &Graph, tensors: &mut Vec<(String, Tensor)>) -> StoredGraph {
         (op, graph.operands(node).into_iter().map(|operand| operand.map(place)).collect(), graph[node].origin.clone())
     });
     let nodes = nodes.collect();
-    StoredGraph { nodes, outputs: graph.outputs.iter().map(|(name, value)| (name.clone(), place(*value))).collect() }
+    let outputs = graph.outputs.iter().map(|(name, value)| (name.clone(), place(*value))).collect();
+    StoredGraph { nodes, outputs, padding: graph.padding }
 }
 
 fn restore(stored: StoredGraph, tensor: &impl Fn(&str, DType, &[usize]) -> Result<Tensor>) -> Result<Graph> {
@@ -103,6 +106,7 @@ fn restore(stored: StoredGraph, tensor: &impl Fn(&str, DType, &[usize]) -> Resul
     let bodies =
         |stored: Vec<StoredGraph>| stored.into_iter().map(|body| restore(body, tensor)).try_collect().map(Bodies);
     let mut graph = Graph::default();
+    graph.padding = stored.padding;
     for (op, operands, origin) in stored.nodes {
         let op = match op {
             StoredOp::Constant(name, dtype, shape) => {

@@ -85,7 +85,11 @@ fn graft(
         }
         (Op::Linear(own), Op::Linear(how)) if is_coded(0) && operands[4].is_none() && own.form != Form::Blocks => {
             // The scales come straight from the quantizer, whose last operand is its smoothing.
-            let source = theirs[4].context("its codes have no scale")?.node;
+            let mut source = theirs[4].context("its codes have no scale")?.node;
+            if matches!(compiled[source].op, Op::Gather(_) | Op::Slice { .. }) {
+                // Or from a choice of its tokens.
+                source = compiled.operands(source)[0].context("it chooses from nothing")?.node;
+            }
             let op = compiled[source].op.ending().map_or(compiled[source].op.clone(), |ending| ending.op());
             let quantizer = matches!(op, Op::QuantizeTokens | Op::QuantizeRotated).then_some(op);
             let smoothing =

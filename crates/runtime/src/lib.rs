@@ -9,6 +9,7 @@ mod host;
 mod inputs;
 mod nested;
 mod output;
+mod packing;
 mod plan;
 mod program;
 mod session;

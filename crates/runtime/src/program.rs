@@ -3,7 +3,9 @@
 use crate::cpu::{Threads, Weights};
 use crate::{Cpu, ForeignKernel, Isa, plan::Plan};
 use anyhow::{Context, Result};
-use qfuse_ir::{Graph, Op, Origin, Port, Tensor, Type, Value};
+use itertools::Itertools;
+use qfuse_ir::padding::{Packing, Role};
+use qfuse_ir::{Graph, Op, Origin, Padding, Port, Tensor, Type, Value};
 use smallvec::SmallVec;
 use std::{ops::Range, sync::Arc};
 
@@ -12,14 +14,20 @@ pub(crate) struct Program {
     pub inputs: Vec<Port>,
     pub outputs: Vec<Port>,
     pub output_values: Vec<usize>,
-    /// One for each node of the graph.
+    /// One for each node of the graph. Those that decide which tokens are packed come first.
     pub steps: Vec<Step>,
     pub types: Vec<Type>,
     pub weights: Weights,
+    /// For each value, its token axis if calls may pack it.
+    pub packed: Vec<Option<usize>>,
+    pub padding: Padding,
 }
 
 pub(crate) struct Step {
+    /// Its index in the graph.
+    pub node: usize,
     pub op: Op,
+    pub role: Option<Role>,
     pub origin: Origin,
     pub operands: SmallVec<[Option<usize>; 4]>,
     pub results: Range<usize>,
@@ -31,8 +39,14 @@ impl Program {
     pub fn new(graph: &Graph, cpu: Cpu, threads: &Threads) -> Result<Self> {
         let weights = Weights::pack(graph, cpu.isa, threads)?;
         let (mut steps, mut types) = (Vec::<Step>::new(), vec![]);
-        let number = |steps: &[Step], value: Value| steps[value.node.index()].results.start + value.result;
-        for id in graph.nodes() {
+        let packing = (graph.padding != Padding::Keep).then(|| Packing::of(graph).ok()).flatten();
+        let is_late = |node: &qfuse_ir::NodeId| {
+            !matches!(graph[*node].op, Op::Input(_))
+                && packing.as_ref().is_some_and(|packing| !packing.decides[node.index()])
+        };
+        let (mut firsts, mut packed) = (vec![0; graph.nodes().len()], vec![]);
+        let number = |firsts: &[usize], value: Value| firsts[value.node.index()] + value.result;
+        for id in graph.nodes().sorted_by_key(is_late) {
             let node = &graph[id];
             let mut bodies = vec![];
             for body in node.op.bodies() {
@@ -49,10 +63,22 @@ impl Program {
                 op => op.clone(),
             };
             let operands =
-                graph.operands(id).into_iter().map(|operand| operand.map(|value| number(&steps, value))).collect();
+                graph.operands(id).into_iter().map(|operand| operand.map(|value| number(&firsts, value))).collect();
             let results = types.len()..types.len() + node.types.len();
             types.extend(node.types.iter().cloned());
-            steps.push(Step { op, origin: node.origin.clone(), operands, results, bodies, foreign });
+            firsts[id.index()] = results.start;
+            let role = packing.as_ref().and_then(|packing| packing.roles[id.index()].clone());
+            packed.resize(types.len(), role.as_ref().and_then(|role| role.packed));
+            steps.push(Step {
+                node: id.index(),
+                op,
+                role,
+                origin: node.origin.clone(),
+                operands,
+                results,
+                bodies,
+                foreign,
+            });
         }
         Ok(Self {
             isa: cpu.isa,
@@ -62,10 +88,12 @@ impl Program {
                 .iter()
                 .map(|(name, value)| Port { name: name.clone(), ty: graph[*value].clone() })
                 .collect(),
-            output_values: graph.outputs.iter().map(|(_, value)| number(&steps, *value)).collect(),
+            output_values: graph.outputs.iter().map(|(_, value)| number(&firsts, *value)).collect(),
             steps,
             types,
             weights,
+            packed,
+            padding: graph.padding,
         })
     }
 }

@@ -3,12 +3,14 @@
 use crate::cache::Cache;
 use crate::cpu::{self, Call, Team, Threads};
 use crate::output::{Lease, Output, Returned};
+use crate::packing::Packer;
 use crate::plan::{Place, Plan};
 use crate::program::{Program, Step};
 use crate::{inputs, nested};
 use anyhow::{Context, Result, ensure};
 use qfuse_ir::infer::{self, Known};
-use qfuse_ir::{DType, Dim, Element, Op, Shape, TensorView, show_shape, with_element};
+use qfuse_ir::padding::{Reading, Role};
+use qfuse_ir::{DType, Dim, Element, Op, Padding, Shape, TensorView, show_shape, with_element};
 use qfuse_kernels::Buffer;
 use smallvec::SmallVec;
 use std::time::{Duration, Instant};
@@ -185,6 +187,11 @@ struct Arena {
     sized_for: Option<Arc<Plan>>,
     /// By step and body.
     nested: HashMap<(usize, usize), Arena>,
+    packer: Packer,
+    /// Whether this call packs its tokens, once that is decided.
+    packs: Option<bool>,
+    /// A step's operands that had to be packed or made whole, by position.
+    rooms: Vec<Buffer>,
 }
 
 impl Arena {
@@ -196,10 +203,36 @@ impl Arena {
             staging: Buffer::default(),
             sized_for: None,
             nested: HashMap::new(),
+            packer: Packer::default(),
+            packs: None,
+            rooms: vec![],
         }
     }
 
     fn run(&mut self, run: &Run, mut times: Option<&mut [Duration]>) -> Result<()> {
+        self.packs = None;
+        let mut outcome = self.steps(run, times.as_deref_mut());
+        if outcome.is_err() && self.packs == Some(true) {
+            // So that the message has the caller's shapes and positions.
+            self.packer.keep_all();
+            self.packs = Some(false);
+            outcome = self.steps(run, times);
+        }
+        let outputs = &run.plan.outputs;
+        for (index, &value) in
+            outputs.iter().enumerate().filter(|_| outcome.is_ok() && run.program.padding == Padding::Skip)
+        {
+            let place = run.plan.places[value];
+            if let (Some(1), Place::Slot(slot)) = (run.program.packed[value], place)
+                && outputs[..index].iter().all(|&earlier| run.plan.places[earlier] != place)
+            {
+                self.packer.zero_padding(&mut self.values.slots[slot].bytes_mut()[..self.values.sizes[value].bytes]);
+            }
+        }
+        outcome
+    }
+
+    fn steps(&mut self, run: &Run, mut times: Option<&mut [Duration]>) -> Result<()> {
         let Run { program, plan, .. } = *run;
         let mut sized = self.sized_for.take().is_some_and(|last| Arc::ptr_eq(&last, plan)) && plan.shapes_follow_inputs;
         let input_steps = program.steps.iter().filter(|step| matches!(step.op, Op::Input(_)));
@@ -215,7 +248,7 @@ impl Arena {
             let sizing = if sized { Ok(()) } else { self.values.infer(run, step) };
             sizing.and_then(|()| self.step(run, index)).with_context(|| step.origin.describe(&step.op))?;
             if let Some((times, start)) = times.as_deref_mut().zip(start) {
-                times[index] = start.elapsed();
+                times[step.node] = start.elapsed();
             }
         }
         self.sized_for = Some(plan.clone());
@@ -229,6 +262,16 @@ impl Arena {
             _ if step.op.sizes_itself() => return self.self_sizing_step(run, index),
             _ => {}
         }
+        let (view, whole) = (|value| self.values.view(run, value), &self.values.sizes[step.results.start].shape);
+        if let (None, Some(Role { packed: Some(axis), .. })) = (self.packs, &step.role) {
+            self.packs = Some(self.packer.choose(run.program, run.plan, view, [whole[0], whole[*axis]]));
+        }
+        let role = step.role.as_ref().filter(|_| self.packs == Some(true));
+        let operand = |position: usize| view(step.operands[position].expect("its role needs it"));
+        let shapes = role.map(|role| self.packer.prepare(role, operand, whole, &mut self.rooms)).transpose()?;
+        let packed_results: Option<SmallVec<[_; 6]>> = role.and_then(|role| role.packed).map(|axis| {
+            step.results.clone().map(|value| self.packer.shape(&self.values.sizes[value].shape, axis)).collect()
+        });
         // The results' buffers leave the arena for the step, which lets the operands borrow the rest.
         let places = &run.plan.places;
         if let (Place::Cache(cache), Some(&Some(past))) = (places[step.results.start], step.operands.get(3)) {
@@ -238,17 +281,27 @@ impl Arena {
         let mut buffers: SmallVec<[Option<Buffer>; 6]> =
             step.results.clone().map(|value| self.values.buffer(places[value]).map(std::mem::take)).collect();
         let outcome = {
-            let operands: SmallVec<[_; INLINE]> =
+            let mut operands: SmallVec<[_; INLINE]> =
                 step.operands.iter().map(|operand| operand.map(|value| self.values.view(run, value))).collect();
+            for (position, reading) in role.iter().flat_map(|role| &role.operands).enumerate() {
+                let (Some(view), Some(shapes)) = (&mut operands[position], &shapes) else { continue };
+                if *reading != Reading::Whole {
+                    let bytes =
+                        if let Reading::Packed(_) = reading { view.bytes } else { self.rooms[position].bytes() };
+                    view.shape = shapes[position].as_deref().unwrap_or(view.shape);
+                    view.bytes = &bytes[..view.shape.iter().product::<usize>() * view.dtype.size()];
+                }
+            }
             let results = step.results.clone().zip(&mut buffers).map(|(value, buffer)| {
                 let (dtype, size) = (run.program.types[value].dtype, &self.values.sizes[value]);
+                let shape = packed_results.as_ref().map_or(&size.shape, |shapes| &shapes[value - step.results.start]);
                 let bytes = buffer.as_mut().map(Buffer::bytes_mut);
                 let bytes = if let Place::Slot(_) = places[value] {
-                    bytes.map(|bytes| &mut bytes[..size.bytes])
+                    bytes.map(|bytes| &mut bytes[..shape.iter().product::<usize>() * dtype.size()])
                 } else {
                     bytes
                 };
-                cpu::Output { dtype, shape: &size.shape, bytes }
+                cpu::Output { dtype, shape, bytes }
             });
             let symbols = |name: &str| Some(inputs::symbol(&run.program.inputs, run.inputs, name)?.1 as i64);
             // The past that a step appends to lies where its result does.
@@ -271,7 +324,8 @@ impl Arena {
                 isa: run.program.isa,
                 team: run.team,
                 operands: &operands,
-                weights: run.program.weights.of(index),
+                weights: run.program.weights.of(step.node),
+                spans: role.map(|role| (&self.packer.spans, role.packed.is_some())),
                 symbols: &symbols,
             };
             cpu::execute(&step.op, &call, &mut results.collect::<SmallVec<[_; 6]>>(), &mut self.staging)

@@ -12,7 +12,7 @@ use qfuse_kernels::attention::{Head, Keys, Plane};
 use qfuse_kernels::gemm::ROW_GRAIN;
 use qfuse_kernels::{Buffer, Matrix, MatrixMut};
 use smallvec::SmallVec;
-use std::ops::Range;
+use std::{ops::Range, sync::Arc};
 
 /// With this many sequences for each thread, a task takes whole sequences.
 const SEQUENCES_TO_OWN: usize = 4;
@@ -21,6 +21,25 @@ const FEWEST_QUERIES: usize = 64;
 
 /// More could overflow the 32-bit sums of weights and values.
 const MOST_INT8_KEYS: usize = 1 << 16;
+
+/// The tokens of a packed batch.
+#[derive(Default)]
+pub(crate) struct Spans {
+    /// Those that each sequence keeps.
+    pub kept: Vec<Range<usize>>,
+    /// Where each sequence starts among the packed ones, and then their number.
+    pub starts: Arc<Vec<usize>>,
+}
+
+impl Spans {
+    pub fn total(&self) -> usize {
+        self.starts[self.kept.len()]
+    }
+
+    pub fn rows(&self, sequence: usize) -> Range<usize> {
+        self.starts[sequence]..self.starts[sequence + 1]
+    }
+}
 
 /// The matrices in the last two axes of an operand.
 pub(super) struct Operand<'a> {
@@ -114,11 +133,25 @@ struct Heads<'a> {
     merged: usize,
 }
 
-impl Producer for Heads<'_> {
+impl<'a> Producer for Heads<'a> {
     fn block(&self, rows: Range<usize>, columns: Range<usize>, mut out: MatrixMut<f32>, scratch: &mut Scratch) {
         let [queries, keys, values] = &self.operands;
         let (length, width) = (queries.sizes[0], values.sizes[1]);
-        let (sequence, first) = (rows.start / length, rows.start % length);
+        let spans = self.call.spans.map(|(spans, _)| spans);
+        let query_spans = self.call.spans.and_then(|(spans, packs_queries)| packs_queries.then_some(spans));
+        let (sequence, first) = match query_spans {
+            Some(spans) => {
+                let sequence = spans.starts.partition_point(|&start| start <= rows.start) - 1;
+                (sequence, rows.start - spans.starts[sequence])
+            }
+            None => (rows.start / length, rows.start % length),
+        };
+        let own = |matrix: Matrix<'a, f32>, spans: Option<&Spans>| {
+            spans.map_or(matrix, |spans| matrix.rows(spans.rows(sequence)))
+        };
+        // The mask is whole.
+        let [skipped_queries, skipped_keys] =
+            [query_spans, spans].map(|spans| spans.map_or(0, |spans| spans.kept[sequence].start));
         for column in columns.clone().step_by(width) {
             let index = sequence * self.merged + column / width;
             let scale = |part: usize| {
@@ -128,16 +161,21 @@ impl Producer for Heads<'_> {
             };
             let is_boolean = self.call.operands[3].is_some_and(|mask| mask.dtype == DType::Bool);
             let mask = self.mask.as_ref().map(|mask| {
-                mask.plane(if is_boolean { mask.additive(index, &mut scratch.terms) } else { mask.start(index) }, 0)
+                let values = if is_boolean { mask.additive(index, &mut scratch.terms) } else { mask.start(index) };
+                let plane = mask.plane(values, 0);
+                Plane {
+                    values: &values[skipped_queries * plane.row_stride + skipped_keys * plane.column_stride..],
+                    ..plane
+                }
             });
             let head = Head {
-                queries: queries.matrix(index, 0),
+                queries: own(queries.matrix(index, 0), query_spans),
                 keys: if keys.strides[0] == 1 {
-                    Keys::Rows(keys.matrix(index, 1))
+                    Keys::Rows(own(keys.matrix(index, 1), spans))
                 } else {
                     Keys::Columns(keys.matrix(index, 0))
                 },
-                values: values.matrix(index, 0),
+                values: own(values.matrix(index, 0), spans),
                 mask,
                 scales: [0, 1, 2, 3].map(scale),
                 scale: self.how.scale.0,
@@ -154,12 +192,19 @@ impl Producer for Heads<'_> {
 pub(super) fn attend(how: &Attention, call: &Call, results: &mut [Output], staging: &mut Buffer) -> Result<()> {
     let shape = results[0].shape;
     let mut batch: SmallVec<[usize; 5]> = shape[..shape.len() - 2].into();
+    if let Some((spans, _)) = call.spans {
+        batch[0] = spans.kept.len();
+    }
     let sequences: usize = batch.iter().product();
     let width = how.views[2].arrange(call.operand(2).shape, |heads| [heads.count, heads.width]).pop().unwrap_or(0);
     let merged = if how.merge_heads { shape[shape.len() - 1] / width.max(1) } else { 1 };
     batch.extend(how.merge_heads.then_some(merged));
     let operands = [0, 1, 2].map(|index| Operand::new(call, index, Some(&how.views[index]), &batch));
-    let (length, [depth, keys]) = (operands[0].sizes[0], operands[1].sizes);
+    let (mut length, [depth, mut keys]) = (operands[0].sizes[0], operands[1].sizes);
+    if let Some((spans, packs_queries)) = call.spans {
+        keys = spans.kept.iter().map(Range::len).max().unwrap_or(0);
+        length = if packs_queries { keys } else { length };
+    }
 
     ensure!(
         how.products != Products::Int8 || keys <= MOST_INT8_KEYS,
@@ -175,8 +220,9 @@ pub(super) fn attend(how: &Attention, call: &Call, results: &mut [Output], stagi
         let groups = (per_sequence..merged).find(|groups| merged.is_multiple_of(*groups)).unwrap_or(merged).max(1);
         ((2 * threads).div_ceil((sequences * groups).max(1)).min(length / FEWEST_QUERIES), groups)
     };
+    let rows = Cuts::new(length, row_parts, ROW_GRAIN);
     let grid = (
-        Cuts::new(length, row_parts, ROW_GRAIN).repeated(sequences),
+        if let Some((spans, true)) = call.spans { rows.at(&spans.starts) } else { rows.repeated(sequences) },
         Cuts::new(merged * width, column_parts, width.max(1)),
     );
     let [mask, scales @ ..] =

@@ -2,7 +2,7 @@
 
 use super::team::{Local, Team};
 use qfuse_kernels::MatrixMut;
-use std::ops::Range;
+use std::{ops::Range, sync::Arc};
 
 /// Less work than this, in rough cycles, is not worth moving to another core.
 const SMALLEST_TASK: usize = 3000;
@@ -10,17 +10,19 @@ const SMALLEST_TASK: usize = 3000;
 const TASKS_PER_THREAD: usize = 4;
 
 /// An axis in nearly equal parts that start at multiples of `grain`, laid end to end `repeats` times.
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 pub(super) struct Cuts {
     length: usize,
     parts: usize,
     grain: usize,
     repeats: usize,
+    /// Where each repeat starts and the last one ends, if they differ in length.
+    starts: Option<Arc<Vec<usize>>>,
 }
 
 impl Cuts {
     pub fn new(length: usize, parts: usize, grain: usize) -> Self {
-        Self { length, parts: parts.min(length.div_ceil(grain)).max(1), grain, repeats: 1 }
+        Self { length, parts: parts.min(length.div_ceil(grain)).max(1), grain, repeats: 1, starts: None }
     }
 
     pub fn whole(length: usize) -> Self {
@@ -36,13 +38,22 @@ impl Cuts {
         Self { repeats, ..self }
     }
 
-    pub fn count(self) -> usize {
+    /// Like [`Self::repeated`], for repeats no longer than this axis.
+    pub fn at(self, starts: &Arc<Vec<usize>>) -> Self {
+        Self { repeats: starts.len() - 1, starts: Some(starts.clone()), ..self }
+    }
+
+    pub fn count(&self) -> usize {
         self.parts * self.repeats
     }
 
-    fn range(self, index: usize) -> Range<usize> {
-        let (base, part) = (index / self.parts * self.length, index % self.parts);
-        let edge = |part: usize| (part * self.length.div_ceil(self.grain) / self.parts * self.grain).min(self.length);
+    fn range(&self, index: usize) -> Range<usize> {
+        let (repeat, part) = (index / self.parts, index % self.parts);
+        let (base, length) = match &self.starts {
+            Some(starts) => (starts[repeat], starts[repeat + 1] - starts[repeat]),
+            None => (repeat * self.length, self.length),
+        };
+        let edge = |part: usize| (part * length.div_ceil(self.grain) / self.parts * self.grain).min(length);
         base + edge(part)..base + edge(part + 1)
     }
 }
@@ -115,6 +126,9 @@ impl Team {
         let out: &'a D = out;
         self.run(rows.count() * columns.count(), &|task, local| {
             let (rows, columns) = (rows.range(task / columns.count()), columns.range(task % columns.count()));
+            if rows.is_empty() {
+                return;
+            }
             // SAFETY: each task runs once, the cuts do not overlap, and `out` is borrowed exclusively.
             body(rows.clone(), columns.clone(), unsafe { out.share(rows, columns) }, local);
         });

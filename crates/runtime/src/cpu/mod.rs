@@ -13,6 +13,8 @@ mod team;
 mod weights;
 mod window;
 
+pub(crate) use attention::Spans;
+pub(crate) use movement::Indices;
 pub use strided::strides_of;
 pub(crate) use team::{Team, Threads};
 pub(crate) use weights::Weights;
@@ -33,6 +35,8 @@ pub(crate) struct Call<'a> {
     pub weights: Option<&'a [u32]>,
     /// For an operand that lies in a cache, the number of tokens that each head has room for.
     pub capacity: &'a (dyn Fn(usize) -> Option<usize> + Sync),
+    /// For an attention whose keys and values are packed, where each sequence lies, and whether its queries are too.
+    pub spans: Option<(&'a Spans, bool)>,
     pub symbols: &'a (dyn Fn(&str) -> Option<i64> + Sync),
 }
 
@@ -71,7 +75,7 @@ fn matrix<T: Pod>(view: TensorView<'_>) -> Matrix<'_, T> {
     Matrix::new(cast_slice(view.bytes), rows, width)
 }
 
-fn integer_at(view: TensorView, index: usize) -> i64 {
+pub(crate) fn integer_at(view: TensorView, index: usize) -> i64 {
     with_element!(view.dtype, |T| cast_slice::<u8, T>(view.bytes)[index].to_i64())
 }
 

@@ -68,7 +68,7 @@ pub(super) fn concat(call: &Call, axis: usize, out: &mut Output) {
 
 /// Indices into an axis, all of which are in range.
 #[derive(Clone, Copy)]
-pub(super) struct Indices<'a> {
+pub(crate) struct Indices<'a> {
     view: TensorView<'a>,
     size: i64,
 }
@@ -85,7 +85,7 @@ impl<'a> Indices<'a> {
         Ok(indices)
     }
 
-    fn count(&self) -> usize {
+    pub fn count(&self) -> usize {
         self.view.bytes.len() / self.view.dtype.size()
     }
 
