@@ -87,6 +87,8 @@ pub(crate) struct Match<'a> {
     /// The terms that this match built, in order. Some may have been there already.
     pub built: Vec<Term>,
     pub equalities: Vec<(Id, Id)>,
+    /// Classes that it built, whose new terms pay only if all of them are chosen.
+    pub together: Vec<Id>,
     /// Why the rule does not hold here, if a user could act on that.
     pub objection: Option<&'static str>,
 }
@@ -94,7 +96,7 @@ pub(crate) struct Match<'a> {
 impl<'a> Match<'a> {
     pub fn new(egraph: &'a mut EGraph, root: Id, subst: Subst) -> Self {
         let absent = language::absent(egraph);
-        Self { egraph, subst, absent, root, built: vec![], equalities: vec![], objection: None }
+        Self { egraph, subst, absent, root, built: vec![], equalities: vec![], together: vec![], objection: None }
     }
 
     pub fn id(&self, of: impl Handle) -> Id {

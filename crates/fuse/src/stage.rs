@@ -20,10 +20,13 @@ struct Stage {
     /// Where each operator came from, oldest first.
     origins: IndexMap<Term, Origin>,
     attempts: Attempts,
+    /// Terms that the extractor tries all at once.
+    together: Vec<Vec<Term>>,
 }
 
 pub(crate) fn run(graph: &Graph, rules: &[Rule], engine: &dyn Engine) -> Result<(Graph, Vec<Miss>)> {
-    let mut stage = Stage { egraph: EGraph::default(), origins: IndexMap::new(), attempts: Attempts::default() };
+    let mut stage =
+        Stage { egraph: EGraph::default(), origins: IndexMap::new(), attempts: Attempts::default(), together: vec![] };
     let outputs = stage.load(graph)?;
     let saturated = stage.saturate(rules, MOST_TERMS_PER_NODE * graph.nodes().len() + MOST_TERMS_BESIDES);
     let fused = stage.extract(graph, &outputs, engine)?;
@@ -119,7 +122,7 @@ impl Stage {
     fn apply(&mut self, rule: &Rule, pattern: &Spelling, root: Id, subst: Subst) -> Vec<(Id, Id)> {
         let mut found = Match::new(&mut self.egraph, root, subst.clone());
         let holds = (rule.rewrite)(&mut found).and_then(|result| found.equate(root, result)).is_some();
-        let Match { built, equalities, objection, .. } = found;
+        let Match { built, equalities, together, objection, .. } = found;
         let is_fresh = |term: &&Term| self.origins.entry((*term).clone()).or_default().nodes.is_empty();
         let fresh: Vec<&Term> = built.iter().filter(is_fresh).collect();
         if !holds && objection.is_none() {
@@ -137,6 +140,11 @@ impl Stage {
         if !holds {
             return vec![];
         }
+        if together.len() > 1 {
+            let is_member =
+                |term: &&&Term| self.egraph.lookup((**term).clone()).is_some_and(|id| together.contains(&id));
+            self.together.push(fresh.iter().filter(is_member).map(|&term| term.clone()).collect());
+        }
         // A matched operator's nodes go to the new operator of the same name, or else to the outermost new kernel.
         let is_new_kernel = |term: &&Term| {
             decode(&self.egraph, term).is_some_and(|(op, _)| op.is_kernel())
@@ -145,9 +153,11 @@ impl Stage {
         let heirs: Vec<&Term> = built.iter().rev().filter(is_new_kernel).collect();
         for (old, mut origin) in matched {
             origin.rules.extend((rule.mention != Mention::Never).then(|| rule.name.into()));
-            if let Some(heir) =
-                heirs.iter().find(|heir| heir.head == old.head).or(heirs.first()).filter(|heir| fresh.contains(heir))
-            {
+            let class = |term: &Term| self.egraph.lookup(term.clone());
+            let is_equal = |heir: &&&Term| class(&old).zip(class(heir)).is_some_and(|pair| equalities.contains(&pair));
+            let mut namesakes = heirs.iter().filter(|heir| heir.head == old.head);
+            let heir = namesakes.clone().find(is_equal).or(namesakes.next()).or(heirs.first());
+            if let Some(heir) = heir.filter(|heir| fresh.contains(heir)) {
                 self.origins[*heir].absorb(&origin);
             }
         }
@@ -174,9 +184,15 @@ impl Stage {
             };
             classes.push(class.iter().enumerate().map(choice).collect());
         }
+        let place = |term: &Term| {
+            let term = term.clone().map_children(|child| self.egraph.find(child));
+            let class = self.egraph.lookup(term.clone())?;
+            Some((number(class), self.egraph[class].iter().position(|own| *own == term)?))
+        };
+        let together = self.together.iter().map(|terms| terms.iter().filter_map(place).collect());
         Problem {
             classes,
-            groups: groups.into_values().collect(),
+            groups: groups.into_values().chain(together).collect(),
             roots: outputs.iter().map(|&id| number(id)).collect(),
         }
     }

@@ -2,6 +2,7 @@
 
 use crate::rule::{Match, Rule, require, rule};
 use egg::Id;
+use itertools::Itertools;
 use qfuse_ir::fused::{Form, Linear, Norm};
 use qfuse_ir::{Binary, DType, NormKind, Op, Tensor, Unary};
 
@@ -50,8 +51,8 @@ pub(super) fn rules() -> Vec<Rule> {
         "(mul (linear ?how ?x ?w _ _ ?xs ?xz _ ?wz) ?ws)",
     ];
     let blocks = "(matmul (reshape (dequantize ?x ?xs _) ?rows) (reshape (dequantize ?w ?ws ?wz) ?columns))";
-    let part = |part: &str, how: &str| format!("(linear {how} ?x ?{part}w ?{part}bias _ ?xs ?xz ?{part}ws ?{part}wz)");
-    let projections = ["q", "k", "v"].map(|name| part(name, "?how")).join(" ");
+    let projections = ["q", "k", "v"].map(|name| [part(name), with_heads(name)]).into_iter().multi_cartesian_product();
+    let attentions = projections.map(|qkv| format!("(attention ?attention {} ?mask ?sq ?sk ?sv ?sp)", qkv.join(" ")));
     let mut rules = vec![
         rule("linear", products, product),
         rule("linear-blocks", [blocks], |m| {
@@ -85,8 +86,8 @@ pub(super) fn rules() -> Vec<Rule> {
             require(m.rank("?w")? == 2 && m.width("?x")? == m.shape("?w")?[0].size()?)?;
             m.add(Op::Linear(how), &OPERANDS).filter(|&layer| m.same_shape(layer, m.root))
         }),
-        rule("merge-qkv", [format!("(attention ?attention {projections} ?mask ?sq ?sk ?sv ?sp)")], merge_qkv),
-        rule("merge-gate", [format!("(mul (silu {}) {})", part("gate", "?how"), part("up", "?how"))], |m| {
+        rule("merge-qkv", attentions, merge_qkv),
+        rule("merge-gate", [format!("(mul (silu {}) {})", part("gate"), part("up"))], |m| {
             require(m.width("?gatew")? == m.width("?upw")?)?;
             let merged = side_by_side(m, &["gate", "up"])?;
             let gated = m.add(Op::Norm(Norm::in_f32(NormKind::SiluMul, 0.0.into())), &[merged])?;
@@ -126,14 +127,40 @@ fn side_by_side(m: &mut Match, parts: &[&str]) -> Option<Id> {
     m.add(Op::Linear(how), &OPERANDS)
 }
 
-/// The attention reads its columns of the one product.
+/// The attention, and any rotation or cache in front of it, reads its columns of the one product.
 fn merge_qkv(m: &mut Match) -> Option<Id> {
+    const PARTS: [&str; 3] = ["q", "k", "v"];
     let (Op::Attention(mut attention), mut before) = (m.op("?attention")?, 0) else { return None };
-    for (view, weights) in attention.views.iter_mut().zip(["?qw", "?kw", "?vw"]) {
-        view.heads.as_mut()?.first_column += before;
-        before += m.width(weights)?;
+    let mut rotations = PARTS.map(|name| m.op(&*format!("?{name}view")));
+    for ((view, rotation), name) in attention.views.iter_mut().zip(&mut rotations).zip(PARTS) {
+        let heads = if let Some(Op::Heads(own)) = rotation { own } else { view }.heads.as_mut()?;
+        // A product with more columns is merged already.
+        require(heads.count * heads.width == m.width(&*format!("?{name}w"))?)?;
+        heads.first_column += before;
+        before += heads.count * heads.width;
     }
-    let merged = side_by_side(m, &["q", "k", "v"])?;
-    ["?q", "?k", "?v"].into_iter().for_each(|operand| m.bind(operand, merged));
-    m.add(Op::Attention(attention), &super::attention::OPERANDS)
+    let merged = side_by_side(m, &PARTS)?;
+    for (rotation, name) in rotations.into_iter().zip(PARTS) {
+        let mut source = merged;
+        if let Some(rotation) = rotation {
+            let [cos, sin, past] = ["cos", "sin", "past"].map(|operand| m.id(&*format!("?{name}{operand}")));
+            let separate = m.build(&with_heads(name))?;
+            source = m.add(rotation, &[merged, cos, sin, past])?;
+            m.equate(separate, source)?;
+            m.together.push(source);
+        }
+        m.bind(&format!("?{name}"), source);
+    }
+    let attention = m.add(Op::Attention(attention), &super::attention::OPERANDS)?;
+    m.together.push(attention);
+    Some(attention)
+}
+
+/// One of several layers `?how` on one input, with its variables named after it.
+fn part(name: &str) -> String {
+    format!("(linear ?how ?x ?{name}w ?{name}bias _ ?xs ?xz ?{name}ws ?{name}wz)")
+}
+
+fn with_heads(name: &str) -> String {
+    format!("(heads ?{name}view {} ?{name}cos ?{name}sin ?{name}past)", part(name))
 }
