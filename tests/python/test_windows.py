@@ -102,3 +102,22 @@ def test_weights_in_blocks(save, bits, depth, zeros, level):
     onnx.save(model, path)
     # Whether ONNX Runtime rounds the activations depends on the processor.
     assert decibels(path, feed) > (38 if level else 110)
+
+
+def test_int8_weights_of_a_first_layer_are_fitted_to_smooth_images(save, tmp_path):
+    """Edge filters cancel on smooth images, so that plain rounding of their weights is loud."""
+
+    def smooth():
+        return {"x": f(1, 3, 1, 1) + 0.02 * f(1, 3, 40, 40).cumsum(2).cumsum(3) / 10}
+
+    weights = f(32, 3, 5, 5)
+    weights -= weights.mean((2, 3), keepdims=True)
+    feeds = [{"x": np.concatenate([smooth()["x"] for _ in range(4)], 2)} for _ in range(3)]
+    path = save([helper.make_node("Conv", ["x", "w"], ["y"])], feeds[0], {"w": weights})
+    (wanted,) = qfuse.InferenceSession(path).run(None, feeds[2])
+
+    def noise(**options):
+        (got,) = qfuse.InferenceSession(path, quantize="int8", min_snr=-99, **options).run(None, feeds[2])
+        return np.square(got - wanted).mean()
+
+    assert noise(calibration=feeds[:2]) < 0.7 * noise()

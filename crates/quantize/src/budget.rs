@@ -198,11 +198,7 @@ pub fn quantize(
     for (x, (channels, sample)) in activations.into_iter().filter_map(|(x, seen)| Some((x, seen.into_parts()?))) {
         codings.push((x, choose(&readers[&x], &channels, &sample, settings.precision, engine)?, sample));
     }
-    plan.samples = codings
-        .iter()
-        .filter(|(.., sample)| sample.shape().len() == 2)
-        .map(|(x, _, sample)| (*x, sample.clone()))
-        .collect();
+    plan.samples = codings.iter().map(|(x, _, sample)| (*x, sample.clone())).collect();
 
     let padding = Padding::new(graph);
     let noises = |graph: &Graph| -> Result<Vec<Noise>> {

@@ -10,7 +10,7 @@ mod budget;
 mod calibration;
 mod coding;
 pub mod compare;
-mod nibbles;
+mod fitted;
 mod plan;
 mod scales;
 mod units;

@@ -2,12 +2,15 @@
 
 use crate::attention::float_attention;
 use crate::units::{Layer, smallest_table, tables, units};
-use crate::{nibbles, weights};
+use crate::{fitted, weights};
 use anyhow::{Context, Result};
 use qfuse_ir::fused::{Attention, Form, Linear};
 use qfuse_ir::{Binary, BlockFormat, Builder, DType, Engine, Graph, Minifloat, NodeId, Op, Products, Reduction};
 use qfuse_ir::{NIBBLE_GROUP, ROTATION_BLOCK, Tensor, Unary, Value, Values};
 use std::{cell::RefCell, collections::HashMap};
+
+/// Fitting takes time in the square of the depth, and gains most in the first layers of an image model.
+const DEEPEST_FITTED: usize = 640;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Precision {
@@ -40,7 +43,7 @@ pub(crate) struct Plan<'a> {
     pub precisions: HashMap<NodeId, Precision>,
     /// Activations that are not here get [`Coding::blind`].
     pub codings: HashMap<Value, Coding>,
-    /// Rows of each activation, from which 4-bit weights make up for their rounding.
+    /// Rows of each activation, or one image, from which weights make up for their rounding.
     pub samples: HashMap<Value, Tensor>,
     pub quantizes_attention: bool,
     smallest_table: usize,
@@ -122,8 +125,17 @@ impl<'a> Plan<'a> {
         let coded = self.coded(builder, (layer.weights.clone(), Some(coding.clone()), precision), || {
             let floats = weights::undoing(layer.weights, &coding);
             match precision {
-                Precision::Int4 => nibbles::quantize(&floats, self.samples.get(&layer.input), &coding, self.engine),
-                Precision::Int8 => weights::by_column(&floats, DType::I8),
+                Precision::Int4 => fitted::quantize(
+                    &floats,
+                    DType::I4,
+                    self.samples.get(&layer.input).filter(|sample| sample.shape().len() == 2),
+                    &coding,
+                    self.engine,
+                ),
+                Precision::Int8 => match self.ample_sample(layer)? {
+                    Some(sample) => fitted::quantize(&floats, DType::I8, Some(&sample), &coding, self.engine),
+                    None => weights::by_column(&floats, DType::I8),
+                },
                 Precision::Fp8 => weights::by_column(&floats, DType::E4M3),
             }
         })?;
@@ -141,6 +153,22 @@ impl<'a> Plan<'a> {
             how.form = Form::Nibbles;
         }
         builder.add(Op::Linear(how), &operands)
+    }
+
+    /// What a shallow layer multiplies its weights by, if there are enough rows of it to fit 8-bit weights to.
+    fn ample_sample(&self, layer: Layer) -> Result<Option<Tensor>> {
+        let (depth, sample) = (layer.weights.shape()[0], self.samples.get(&layer.input));
+        let Some(sample) = sample.filter(|_| depth <= DEEPEST_FITTED) else { return Ok(None) };
+        let rows = match layer.form {
+            Form::Matrix => sample.clone(),
+            Form::Convolution(how) if how.groups == 1 => {
+                let identity = (0..depth * depth).map(|at| f32::from(at.is_multiple_of(depth + 1))).collect();
+                weights::evaluate(self.engine, Op::Convolve(how), &[sample, &Tensor::new(&[depth, depth], identity)])?
+            }
+            _ => return Ok(None),
+        };
+        let count = rows.count() / depth;
+        (count >= 2 * depth).then(|| rows.reshaped(&[count, depth])).transpose()
     }
 
     fn coded(

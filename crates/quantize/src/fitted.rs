@@ -1,4 +1,6 @@
-//! 4-bit weights. Rows are rounded one after another, and each first takes on the errors of those before it, in the
+//! 4-bit weights, and 8-bit ones that a sample can improve.
+//!
+//! Rows are rounded one after another, and each first takes on the errors of those before it, in the
 //! proportions that cancel them best on the calibration sample (the method of GPTQ).
 
 use crate::plan::Coding;
@@ -35,8 +37,9 @@ fn feedback(mut gram: Vec<f32>, size: usize, samples: usize) -> Vec<f32> {
 }
 
 /// The codes and multipliers of one band of columns of one run of rows, which are in units of the columns' scales.
-fn round(weights: &[[f32; BAND]], feedback: Option<&[f32]>) -> (Vec<[i8; BAND]>, Vec<[u8; BAND]>) {
+fn round(weights: &[[f32; BAND]], feedback: Option<&[f32]>, dtype: DType) -> (Vec<[i8; BAND]>, Vec<[u8; BAND]>) {
     let (mut codes, mut multipliers, mut errors) = (vec![], vec![], Vec::<[f32; BAND]>::new());
+    let (lowest, highest) = if dtype == DType::I4 { (-8.0, 7.0) } else { (-127.0, 127.0) };
     let carried = |mut row: [f32; BAND], index: usize, errors: &[[f32; BAND]], from: usize| {
         for (share, error) in
             feedback.map_or(&[][..], |all| &all[index * weights.len() + from..]).iter().zip(&errors[from..])
@@ -46,10 +49,11 @@ fn round(weights: &[[f32; BAND]], feedback: Option<&[f32]>) -> (Vec<[i8; BAND]>,
         row
     };
     for start in (0..weights.len()).step_by(NIBBLE_GROUP) {
-        let group: Vec<_> =
-            (start..start + NIBBLE_GROUP).map(|index| carried(weights[index], index, &errors, 0)).collect();
-        let code = |value: f32, step: f32| nearest((value / step).clamp(-8.0, 7.0));
-        let steps: [f32; BAND] = std::array::from_fn(|column| {
+        let group: Vec<_> = (start..weights.len().min(start + NIBBLE_GROUP))
+            .map(|index| carried(weights[index], index, &errors, 0))
+            .collect();
+        let code = |value: f32, step: f32| nearest((value / step).clamp(lowest, highest));
+        let best_step = |column: usize| {
             let values = || group.iter().map(|row| row[column]);
             let loss =
                 |step: f32| values().map(|value| (value - step * f32::from(code(value, step))).powi(2)).sum::<f32>();
@@ -58,7 +62,8 @@ fn round(weights: &[[f32; BAND]], feedback: Option<&[f32]>) -> (Vec<[i8; BAND]>,
                 .map(|offset| (near + offset).clamp(1.0, LARGEST_MULTIPLIER))
                 .map(|step| (loss(step), step));
             candidates.into_iter().min_by(|a, b| a.0.total_cmp(&b.0)).map_or(1.0, |(_, step)| step)
-        });
+        };
+        let steps: [f32; BAND] = if dtype == DType::I4 { std::array::from_fn(best_step) } else { [1.0; BAND] };
         for (index, row) in (start..).zip(group) {
             let target = carried(row, index, &errors, start);
             let rounded: [i8; BAND] = std::array::from_fn(|column| code(target[column], steps[column]));
@@ -72,15 +77,17 @@ fn round(weights: &[[f32; BAND]], feedback: Option<&[f32]>) -> (Vec<[i8; BAND]>,
     (codes, multipliers)
 }
 
-/// The codes, the scale of each column, and the multiplier of each group. `sample` has rows of the uncoded activation.
+/// The codes, the scale of each column, and in 4 bits the multiplier of each group.
+/// `sample` has rows of the uncoded activation.
 pub(crate) fn quantize(
     weights: &Tensor,
+    dtype: DType,
     sample: Option<&Tensor>,
     coding: &Coding,
     engine: &dyn Engine,
 ) -> Result<Vec<Tensor>> {
-    let ((depth, columns), scales) =
-        ((weights.shape()[0], weights.shape()[1]), column_scales(weights, TOP * LARGEST_MULTIPLIER)?);
+    let (depth, columns) = (weights.shape()[0], weights.shape()[1]);
+    let scales = column_scales(weights, if dtype == DType::I4 { TOP * LARGEST_MULTIPLIER } else { 127.0 })?;
     let transposed = |matrix: &Tensor| evaluate(engine, Op::Transpose(vec![1, 0]), &[matrix]);
     let channels = sample.map(transposed).transpose()?.map(|channels| mixed(&channels, coding, |factor| factor));
     let (mut codes, mut multipliers, samples) = (vec![], vec![], sample.map_or(0, |sample| sample.shape()[0]));
@@ -94,7 +101,11 @@ pub(crate) fn quantize(
             let scaled = |row: &[f32]| {
                 std::array::from_fn(|at| row.get(first + at).map_or(0.0, |value| value / scales[first + at]))
             };
-            round(&rows(weights).skip(run.start).take(run.len()).map(scaled).collect::<Vec<_>>(), feedback.as_deref())
+            round(
+                &rows(weights).skip(run.start).take(run.len()).map(scaled).collect::<Vec<_>>(),
+                feedback.as_deref(),
+                dtype,
+            )
         };
         let bands: Vec<_> = (0..columns).into_par_iter().step_by(BAND).map(band).collect();
         for row in 0..run.len() {
@@ -104,6 +115,7 @@ pub(crate) fn quantize(
             multipliers.extend(bands.iter().flat_map(|(_, multipliers)| multipliers[group]).take(columns));
         }
     }
-    let multipliers = Tensor::new(&[depth / NIBBLE_GROUP, columns], multipliers);
-    Ok(vec![Tensor::from_bytes(DType::I4, weights.shape(), codes)?, Tensor::vector(scales), multipliers])
+    let mut tensors = vec![Tensor::from_bytes(dtype, weights.shape(), codes)?, Tensor::vector(scales)];
+    tensors.extend((dtype == DType::I4).then(|| Tensor::new(&[depth / NIBBLE_GROUP, columns], multipliers)));
+    Ok(tensors)
 }
