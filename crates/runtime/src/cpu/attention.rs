@@ -10,7 +10,8 @@ use qfuse_ir::fused::{Attention, View};
 use qfuse_ir::{DType, Products};
 use qfuse_kernels::attention::{Head, Keys, Plane};
 use qfuse_kernels::gemm::ROW_GRAIN;
-use qfuse_kernels::{Buffer, Matrix, MatrixMut};
+use qfuse_kernels::{Buffer, Isa, Matrix, MatrixMut};
+use qfuse_simd::dispatch;
 use smallvec::SmallVec;
 use std::{ops::Range, sync::Arc};
 
@@ -90,23 +91,18 @@ impl<'a> Operand<'a> {
         self.sizes[0]
     }
 
-    /// One row of a head, where a single row stands for all.
-    pub fn row(&self, head: usize, row: usize) -> &'a [f32] {
-        self.matrix(head, 0).row(row.min(self.sizes[0] - 1))
-    }
-
     pub fn start(&self, head: usize) -> &'a [f32] {
         cast_slice(self.bytes).get(self.heads.at(head)..).unwrap_or_default()
     }
 
-    /// One head of a boolean mask, as what is added to the scores.
-    fn additive<'b>(&self, head: usize, room: &'b mut Buffer) -> &'b [f32] {
-        let shown = &self.bytes[self.heads.at(head)..][..self.sizes[0] * self.sizes[1]];
-        let values = room.take(shown.len());
-        values
-            .iter_mut()
-            .zip(shown)
-            .for_each(|(value, &shown)| *value = if shown != 0 { 0.0 } else { f32::NEG_INFINITY });
+    /// One head of a boolean mask, as what is added to the scores. `held` is where the head in `room` starts.
+    fn additive<'b>(&self, isa: Isa, head: usize, held: &mut Option<usize>, room: &'b mut Buffer) -> &'b [f32] {
+        let (start, values) = (self.heads.at(head), room.take(self.sizes[0] * self.sizes[1]));
+        if held.replace(start) != Some(start) {
+            dispatch!(isa, |_simd| for (value, &shown) in values.iter_mut().zip(&self.bytes[start..]) {
+                *value = if shown != 0 { 0.0 } else { f32::NEG_INFINITY };
+            });
+        }
         values
     }
 
@@ -152,6 +148,7 @@ impl<'a> Producer for Heads<'a> {
         // The mask is whole.
         let [skipped_queries, skipped_keys] =
             [query_spans, spans].map(|spans| spans.map_or(0, |spans| spans.kept[sequence].start));
+        let mut held_mask = None;
         for column in columns.clone().step_by(width) {
             let index = sequence * self.merged + column / width;
             let scale = |part: usize| {
@@ -161,7 +158,11 @@ impl<'a> Producer for Heads<'a> {
             };
             let is_boolean = self.call.operands[3].is_some_and(|mask| mask.dtype == DType::Bool);
             let mask = self.mask.as_ref().map(|mask| {
-                let values = if is_boolean { mask.additive(index, &mut scratch.terms) } else { mask.start(index) };
+                let values = if is_boolean {
+                    mask.additive(self.call.isa, index, &mut held_mask, &mut scratch.terms)
+                } else {
+                    mask.start(index)
+                };
                 let plane = mask.plane(values, 0);
                 Plane {
                     values: &values[skipped_queries * plane.row_stride + skipped_keys * plane.column_stride..],

@@ -6,6 +6,7 @@ use super::{Call, Output};
 use bytemuck::cast_slice_mut;
 use qfuse_ir::fused::View;
 use qfuse_kernels::MatrixMut;
+use qfuse_simd::{Simd, dispatch, sweep};
 
 pub(super) fn heads(view: &View, call: &Call, out: &mut Output) {
     let (batch, &[total, width]) = out.shape.split_last_chunk().expect("heads have tokens and channels");
@@ -22,24 +23,35 @@ pub(super) fn heads(view: &View, call: &Call, out: &mut Output) {
                 old.copy_from_slice(&past.start(head)[..old.len()]);
             }
             let source = new.matrix(head, 0);
-            for (token, row) in rows.chunks_exact_mut(width).take(source.rows).enumerate() {
-                match cos.as_ref().zip(sin.as_ref()) {
-                    Some((cos, sin)) => rotate(source.row(token), cos.row(head, token), sin.row(head, token), row),
-                    None => row.copy_from_slice(source.row(token)),
+            let angles = cos.as_ref().zip(sin.as_ref()).map(|(cos, sin)| [cos, sin].map(|all| all.matrix(head, 0)));
+            dispatch!(
+                call.isa,
+                |simd| for (token, row) in rows.chunks_exact_mut(width).take(source.rows).enumerate() {
+                    match &angles {
+                        // A single row of angles stands for all.
+                        Some([cos, sin]) => rotate(
+                            simd,
+                            source.row(token),
+                            cos.row(token.min(cos.rows - 1)),
+                            sin.row(token.min(sin.rows - 1)),
+                            row,
+                        ),
+                        None => sweep!(simd, width, |at| at.store(row, at.load(source.row(token)))),
+                    }
                 }
-            }
+            );
         }
     });
 }
 
 /// `x·cos + (-second half, first half)·sin`
-fn rotate(x: &[f32], cos: &[f32], sin: &[f32], out: &mut [f32]) {
+#[inline(always)]
+fn rotate<S: Simd>(simd: S, x: &[f32], cos: &[f32], sin: &[f32], out: &mut [f32]) {
     let half = x.len() / 2;
-    for (own, other, sign) in [(0, half, -1.0), (half, 0, 1.0)] {
-        let terms = x[own..].iter().zip(&cos[own..]).zip(x[other..].iter().zip(&sin[own..]));
-        out[own..own + half]
-            .iter_mut()
-            .zip(terms)
-            .for_each(|(out, ((x, cos), (turned, sin)))| *out = x * cos + sign * turned * sin);
+    for (own, other, sign) in [(0, half, -1f32), (half, 0, 1.0)] {
+        sweep!(simd, half, |at| {
+            let turned = at.load(&x[other..]) * at.load(&sin[own..]) * sign;
+            at.store(&mut out[own..], at.load(&x[own..]) * at.load(&cos[own..]) + turned);
+        });
     }
 }

@@ -9,6 +9,7 @@ use qfuse_ir::{Dim, TensorView};
 
 const BYTES_PER_CYCLE: usize = 16;
 
+#[inline(always)]
 fn copy_run<T: Pod>(source: &[u8], Run { positions, first, stride }: Run, out: &mut [u8]) {
     let (source, out): (&[T], &mut [T]) = (cast_slice(source), &mut cast_slice_mut(out)[positions]);
     match stride {
@@ -20,13 +21,11 @@ fn copy_run<T: Pod>(source: &[u8], Run { positions, first, stride }: Run, out: &
 
 fn copy(call: &Call, from: &Strided, out: &mut Output) {
     let (source, size, out) = (call.operand(0).bytes, out.dtype.size(), out.data());
-    call.team.stretches(out, size, out.len() / BYTES_PER_CYCLE, |range, out, _| {
-        from.runs(range, |run| match size {
-            1 => copy_run::<u8>(source, run, out),
-            2 => copy_run::<u16>(source, run, out),
-            4 => copy_run::<u32>(source, run, out),
-            _ => copy_run::<u64>(source, run, out),
-        });
+    call.team.stretches(out, size, out.len() / BYTES_PER_CYCLE, |range, out, _| match size {
+        1 => from.runs(range, |run| copy_run::<u8>(source, run, out)),
+        2 => from.runs(range, |run| copy_run::<u16>(source, run, out)),
+        4 => from.runs(range, |run| copy_run::<u32>(source, run, out)),
+        _ => from.runs(range, |run| copy_run::<u64>(source, run, out)),
     });
 }
 

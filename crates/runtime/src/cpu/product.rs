@@ -159,14 +159,13 @@ impl<'a> Product<'a> {
         }
         let stride = length.next_multiple_of(4);
         let copy = room.take::<u8>(part.rows.len() * stride);
-        for (index, row) in part.rows.clone().enumerate() {
-            let target = &mut copy[index * stride..][..length];
-            match (&self.image, self.how.form) {
-                (Some(image), Form::Convolution(convolution)) => {
-                    let bytes = length / convolution.window.taps();
-                    image.patch(row, part.slice * bytes..(part.slice + 1) * bytes, self.row_zero(row), target);
-                }
-                _ => target.copy_from_slice(&stored().0[index * stored().1..][..length]),
+        if let (Some(image), Form::Convolution(convolution)) = (&self.image, self.how.form) {
+            let bytes = length / convolution.window.taps();
+            let channels = part.slice * bytes..(part.slice + 1) * bytes;
+            image.patches(part.rows.clone(), channels, |row| self.row_zero(row), copy, stride);
+        } else {
+            for row in 0..part.rows.len() {
+                copy[row * stride..][..length].copy_from_slice(&stored().0[row * stored().1..][..length]);
             }
         }
         if left.dtype == DType::I8 {

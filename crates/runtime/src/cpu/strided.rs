@@ -65,11 +65,20 @@ impl Strided {
     #[inline]
     pub fn runs(&self, range: Range<usize>, mut visit: impl FnMut(Run)) {
         let (size, stride) = self.axes[0];
+        let (lines, line_stride) = self.axes.get(1).copied().unwrap_or((1, 0));
         let mut position = range.start;
+        // Runs can be short, so only the first of each plane costs divisions.
         while position < range.end {
-            let end = range.end.min((position / size + 1) * size);
-            visit(Run { positions: position - range.start..end - range.start, first: self.at(position), stride });
-            position = end;
+            let (line, mut skipped) = (position / size, position % size);
+            let mut start = self.at(line * size) as isize;
+            for _ in line % lines..lines {
+                let (end, first) = (range.end.min(position + size - skipped), start + skipped as isize * stride);
+                visit(Run { positions: position - range.start..end - range.start, first: first as usize, stride });
+                (position, skipped, start) = (end, 0, start.wrapping_add(line_stride));
+                if end == range.end {
+                    break;
+                }
+            }
         }
     }
 }
