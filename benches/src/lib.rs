@@ -1,33 +1,8 @@
 //! Benchmarks that are read against a limit of the machine, measured in turns with them.
 
 use criterion::{Criterion, Throughput};
-use qfuse_kernels::Isa;
-use qfuse_simd::{Simd, Vector, dispatch, outline, with_best_dot};
-use std::hint::black_box;
+pub use qfuse_runtime::peak_rate;
 use std::time::{Duration, Instant};
-
-/// Multiply-adds a second on one core, with every operand in a register.
-pub fn peak_rate(isa: Isa, integer: bool) -> f64 {
-    const ROUNDS: usize = 200_000;
-    const SUMS: usize = 12;
-
-    #[inline(always)]
-    fn spin<S: Simd>(simd: S, integer: bool) {
-        let (mut sums, [a, b]) = black_box((Vector::<S, SUMS>::splat(simd, 0), [1u32, 0x3f80_0000]));
-        let (a, b) = (Vector::<S, SUMS>::splat(simd, a << 29), Vector::<S, SUMS>::splat(simd, b));
-        for _ in 0..if integer { ROUNDS } else { 0 } {
-            sums = sums.dot_bytes(a, b);
-        }
-        for _ in 0..if integer { 0 } else { ROUNDS } {
-            sums = a.mul_add(b, sums);
-        }
-        black_box(sums);
-    }
-
-    let start = Instant::now();
-    dispatch!(isa, |simd| with_best_dot!(simd, outline!(simd, spin(simd, integer))));
-    (ROUNDS * SUMS * isa.lanes() * if integer { 4 } else { 1 }) as f64 / start.elapsed().as_secs_f64()
-}
 
 /// Times `work`, which does `units` of something, and prints its median share of the rate that `limit` measures.
 pub fn against_limit(

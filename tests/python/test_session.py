@@ -114,3 +114,16 @@ def test_results_stay_whole_and_writable_while_later_calls_reuse_memory():
     for got, expected in zip(kept, wanted, strict=True):
         got += 1
         np.testing.assert_array_equal(got, expected + 1)
+
+
+def test_padded_rows_are_exact_unless_skipped(tmp_path):
+    feed = {"input_ids": np.arange(24).reshape(2, 12), "attention_mask": (np.arange(12) < [[12], [5]]).astype(np.int64)}
+    real = feed["attention_mask"] == 1
+    (exact,) = qfuse.InferenceSession(ENCODER).run(["hidden"], feed)
+    qfuse.compile(ENCODER, tmp_path / "model.qf", skip_padding=True)
+    (skipped,) = qfuse.InferenceSession(tmp_path / "model.qf").run(["hidden"], feed)
+    (kept,) = qfuse.InferenceSession(tmp_path / "model.qf", keep_padding=True).run(["hidden"], feed)
+    assert exact[~real].all() and not skipped[~real].any() and np.array_equal(kept, exact)
+    np.testing.assert_allclose(skipped[real], exact[real], atol=1e-5)
+    with pytest.raises(ValueError, match="exclude each other"):
+        qfuse.InferenceSession(ENCODER, skip_padding=True, keep_padding=True)

@@ -1,8 +1,9 @@
 //! Calls that leave out padding, against the same graph computing every token.
 
 use itertools::Itertools;
-use qfuse::{Cpu, Feed, Options, Quantize, Session, Tensor, compile_graph};
-use qfuse_ir::{Graph, Padding, padding::Packing};
+use qfuse::report::Report;
+use qfuse::{Cpu, Feed, Options, Padding, Quantize, Session, Tensor, compile_graph};
+use qfuse_ir::Graph;
 use qfuse_tests::{agreement, graph, refusal, run};
 
 const TOKENS: usize = 20;
@@ -81,10 +82,8 @@ fn encoder(mask: &str, head: &str) -> Graph {
 }
 
 fn compiled(plain: &Graph, quantize: Option<Quantize>, padding: Padding) -> Graph {
-    let options = Options { quantize, min_snr: quantize.map(|_| 0.0), ..Options::default() };
-    let mut graph = compile_graph(plain, &options).unwrap().graph;
-    graph.padding = padding;
-    graph
+    let options = Options { quantize, min_snr: quantize.map(|_| 0.0), padding: Some(padding), ..Options::default() };
+    compile_graph(plain, &options).unwrap().graph
 }
 
 /// Padding on the right, on the left and in holes, and rows that are empty, full, single and neither 0 nor 1.
@@ -177,9 +176,22 @@ fn readers_that_mix_all_tokens_are_named() {
         (MEAN.replace("weighted\n", "x2\n"), "reduce of 'y'"),
         (format!("c = dynamic-quantize x2\nx2 = dequantize c c.1 c.2\n{MEAN}"), "takes all tokens"),
     ] {
-        let why = Packing::of(&compiled(&encoder(KEY_MASK, &head), None, Padding::Exact)).err().unwrap();
-        assert!(why.contains(culprit), "{why}");
+        let plain = encoder(KEY_MASK, &head);
+        let saving = Report::new(&compile_graph(&plain, &Options::default()).unwrap()).padding;
+        assert!(saving.kernels == 0 && saving.note.contains(culprit), "{saving:?}");
+        let skipping = Options { padding: Some(Padding::Skip), ..Options::default() };
+        assert!(refusal(compile_graph(&plain, &skipping)).contains(culprit));
     }
+}
+
+#[test]
+fn the_report_and_the_count_of_products_show_what_is_saved() {
+    let model = compile_graph(&encoder(KEY_MASK, FIRST), &Options::default()).unwrap();
+    // Of two layers with four square matrices each, the last one runs on one token.
+    let Report { padding, dead_rows, .. } = Report::new(&model);
+    assert_eq!((padding.share, dead_rows.share), (7.0 / 8.0, 1.0 / 8.0));
+    let nodes = Session::new(&model.graph, Cpu::default()).unwrap().multiply_adds(&inputs(&masks()[..1], 0)).unwrap();
+    assert_eq!(nodes.iter().sum::<u64>(), (7 * 7 + 1) * 32 * 32 + (7 * 7 + 7) * 2 * 32);
 }
 
 #[test]

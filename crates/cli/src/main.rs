@@ -3,7 +3,7 @@ use anyhow::{Context, Result, ensure};
 use clap::{Args, Parser, ValueEnum};
 use qfuse::bench::{Inputs, bench};
 use qfuse::verify::{Limits, verify};
-use qfuse::{Attention, Options, Quantize, qf, refuse_overwriting, report::Report};
+use qfuse::{Attention, Options, Padding, Quantize, qf, refuse_overwriting, report::Report};
 use qfuse_runner::{MachineArgs, RunArgs, one_of};
 use std::io::{ErrorKind, Write};
 use std::{fmt::Display, path::PathBuf, process::ExitCode};
@@ -98,6 +98,12 @@ struct Source {
     /// Leave out a fusion rule; may be repeated
     #[arg(long, value_name = "NAME")]
     disable_rule: Vec<String>,
+    /// Leave out padding tokens even where their rows are an output, and give zeros there
+    #[arg(long)]
+    skip_padding: bool,
+    /// Compute padding tokens even where they cannot reach an output
+    #[arg(long, conflicts_with = "skip_padding")]
+    keep_padding: bool,
     #[command(flatten)]
     machine: MachineArgs,
 }
@@ -132,6 +138,7 @@ impl Source {
             attention_scales: self.attention_scales.clone(),
             no_fuse: self.no_fuse,
             disabled_rules: self.disable_rule.clone(),
+            padding: self.skip_padding.then_some(Padding::Skip).or(self.keep_padding.then_some(Padding::Keep)),
             target: self.machine.target,
             f16: self.machine.f16,
             cpu: self.machine.cpu()?,

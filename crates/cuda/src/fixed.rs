@@ -40,8 +40,7 @@ pub(crate) fn fix<'a>(graph: &Graph, inputs: &[TensorView], engine: &'a dyn Engi
             Op::Input(port) => {
                 let (view, decides_sizes) = given.next().context("it is missing")?;
                 let port = Port { name: port.name.clone(), ty: Type::new(view.dtype, view.shape.iter().copied()) };
-                let results =
-                    builder.add(if decides_sizes { Op::Constant(view.to_tensor()) } else { Op::Input(port) }, &[])?;
+                let results = builder.add(if decides_sizes { Op::Constant(view.to_tensor()) } else { Op::Input(port) }, &[])?;
                 values.push(results[0]);
                 results
             }
@@ -51,18 +50,11 @@ pub(crate) fn fix<'a>(graph: &Graph, inputs: &[TensorView], engine: &'a dyn Engi
                 let shape = if sizes.scalar { &[][..] } else { &[elements.len()] };
                 builder.add(Op::Constant(integers(sizes.dtype, shape, &elements)), &[])?
             }
-            op @ Op::Attention(how) if !lower::fits_attention(builder, how, operands) => {
-                builder.expand(op.clone(), operands)?
-            }
+            op @ Op::Attention(how) if !lower::fits_attention(builder, how, operands) => builder.expand(op.clone(), operands)?,
             op => builder.add(op.clone(), operands)?,
         };
         sources.resize(builder.nodes().len(), node);
         Ok(results)
     })?;
-    Ok(Fixed {
-        graph: builder,
-        inputs: values,
-        outputs: outputs.into_iter().map(|(_, value)| value).collect(),
-        sources,
-    })
+    Ok(Fixed { graph: builder, inputs: values, outputs: outputs.into_iter().map(|(_, value)| value).collect(), sources })
 }

@@ -120,19 +120,10 @@ impl Launch {
         let ptx = |dtype: DType| if dtype == DType::I8 { "s8".into() } else { dtype.to_string() };
         let (sum, ptx_sum, binding, signs) =
             if a.is_integer() { ("int", "s32", "+r", "") } else { ("float", "f32", "+f", ", 1, 1") };
-        let transposes = if a.size() == 1 {
-            ""
-        } else if in_registers {
-            ", 0"
-        } else {
-            ", 0, 0"
-        };
+        let transposes = if a.size() == 1 { "" } else if in_registers { ", 0" } else { ", 0, 0" };
         let (count, depth) = (columns / 2, 32 / a.size());
-        let each = |range: std::ops::Range<usize>, item: &dyn Fn(usize) -> String| {
-            range.map(item).collect::<Vec<_>>().join(", ")
-        };
-        let (sums, bound) =
-            (each(0..count, &|i| format!("%{i}")), each(0..count, &|i| format!("\"{binding}\"(sums[{i}])")));
+        let each = |range: std::ops::Range<usize>, item: &dyn Fn(usize) -> String| range.map(item).collect::<Vec<_>>().join(", ");
+        let (sums, bound) = (each(0..count, &|i| format!("%{i}")), each(0..count, &|i| format!("\"{binding}\"(sums[{i}])")));
         let (left_type, left, left_bound) = match in_registers {
             true => {
                 let registers = each(count + 2..count + 6, &|i| format!("%{i}"));

@@ -10,18 +10,7 @@ macro_rules! templates {
     ($($name:literal)*) => { &[$(($name, include_str!(concat!("../kernels/", $name)))),*] };
 }
 
-static TEMPLATES: LazyLock<Vec<(&str, &str)>> = LazyLock::new(|| {
-    BUILT
-        .iter()
-        .map(|&(name, text)| {
-            (
-                name,
-                std::env::var("QFUSE_KERNELS")
-                    .map_or(text, |dir| std::fs::read_to_string(format!("{dir}/{name}")).unwrap().leak()),
-            )
-        })
-        .collect()
-}); // DEV
+static TEMPLATES: LazyLock<Vec<(&str, &str)>> = LazyLock::new(|| BUILT.iter().map(|&(name, text)| (name, std::env::var("QFUSE_KERNELS").map_or(text, |dir| std::fs::read_to_string(format!("{dir}/{name}")).unwrap().leak()))).collect()); // DEV
 const BUILT: &[(&str, &str)] = templates!(
     "ampere.cuh" "attention.cu" "blocks.cu" "coding.cuh" "epilogue.cuh" "extent.cu" "fragments.cuh" "hopper.cuh"
     "hopper_attention.cu" "hopper_codes.cu" "hopper_product.cu" "map.cu" "mask.cuh" "numbers.cuh" "operations.cuh"
@@ -62,8 +51,7 @@ pub fn compile(kernel: &Kernel, capability: u32) -> Result<Vec<u8>> {
     }
     let binary = run(kernel, &architecture).with_context(|| format!("cannot compile the {} kernel", kernel.name))?;
     // Without a writable cache, the next process only starts more slowly.
-    if let Some(file) = file.filter(|file| file.parent().is_some_and(|folder| std::fs::create_dir_all(folder).is_ok()))
-    {
+    if let Some(file) = file.filter(|file| file.parent().is_some_and(|folder| std::fs::create_dir_all(folder).is_ok())) {
         let contents = [&binary[..], blake3::hash(&binary).as_bytes()].concat();
         _ = qfuse_ir::write_atomically(&file, false, |file| Ok(file.write_all(&contents)?));
     }
@@ -76,9 +64,7 @@ fn run(kernel: &Kernel, architecture: &str) -> Result<Vec<u8>> {
     let (names, texts) = TEMPLATES.iter().copied().unzip();
     let (names, texts, source) = (strings(names)?, strings(texts)?, CString::new(&*kernel.source)?);
     let mut options = vec![architecture, "--std=c++17", "--device-as-default-execution-space"];
-    if std::env::var_os("QFUSE_DEV").is_some() {
-        options.extend(["-DBOUNDED_WAIT"]);
-    } // DEV
+    if std::env::var_os("QFUSE_DEV").is_some() { options.extend(["-DBOUNDED_WAIT"]); } // DEV
     let options = strings(options)?;
     let mut program = std::ptr::null_mut();
     type Size = unsafe fn(sys::nvrtcProgram, *mut usize) -> sys::nvrtcResult;
@@ -87,15 +73,8 @@ fn run(kernel: &Kernel, architecture: &str) -> Result<Vec<u8>> {
     // the size that NVRTC asks for.
     unsafe {
         let (count, texts, names) = (names.len() as i32, pointers(&texts), pointers(&names));
-        sys::nvrtcCreateProgram(
-            &mut program,
-            source.as_ptr(),
-            c"kernel".as_ptr(),
-            count,
-            texts.as_ptr(),
-            names.as_ptr(),
-        )
-        .result()?;
+        sys::nvrtcCreateProgram(&mut program, source.as_ptr(), c"kernel".as_ptr(), count, texts.as_ptr(), names.as_ptr())
+            .result()?;
         let status = sys::nvrtcCompileProgram(program, options.len() as i32, pointers(&options).as_ptr()).result();
         let fetch = |size: Size, fill: Fill| -> Result<Vec<u8>> {
             let mut length = 0;
@@ -108,9 +87,7 @@ fn run(kernel: &Kernel, architecture: &str) -> Result<Vec<u8>> {
         let binary = status.is_ok().then(|| fetch(sys::nvrtcGetCUBINSize, sys::nvrtcGetCUBIN));
         sys::nvrtcDestroyProgram(&mut program).result()?;
         let log = String::from_utf8_lossy(&log?).trim_end_matches('\0').trim().to_string();
-        if std::env::var_os("QFUSE_LOG").is_some() && !log.is_empty() {
-            eprintln!("{log}");
-        } // DEV
+        if std::env::var_os("QFUSE_LOG").is_some() && !log.is_empty() { eprintln!("{log}"); } // DEV
         match binary {
             Some(binary) => binary,
             None if log.contains("nvrtc-builtins") => bail!("NVRTC did not find its builtins. {HOW_TO_INSTALL}"),

@@ -1,8 +1,8 @@
 //! Runs a graph's stages in turn, and hands their values on through the host.
 
-use crate::Cuda;
 use crate::region::{Gpu, Region};
 use crate::stages::{Placement, Stage};
+use crate::Cuda;
 use anyhow::Result;
 use itertools::Itertools;
 use qfuse_ir::{Graph, Tensor, TensorView, Value};
@@ -52,8 +52,7 @@ impl Pipeline {
             };
             Ok((stage, runner))
         };
-        let stages: Stages =
-            self.placement.stages(&self.graph, &values).into_iter().enumerate().map(prepare).try_collect()?;
+        let stages: Stages = self.placement.stages(&self.graph, &values).into_iter().enumerate().map(prepare).try_collect()?;
         known.insert(outputs.to_vec(), stages.clone());
         Ok(stages)
     }
@@ -67,8 +66,7 @@ impl Pipeline {
     ) -> Result<()> {
         let own = match runner {
             Runner::Cpu(session) => {
-                let named =
-                    session.inputs().iter().map(|port| port.name.as_str()).zip(inputs.iter().copied()).collect_vec();
+                let named = session.inputs().iter().map(|port| port.name.as_str()).zip(inputs.iter().copied()).collect_vec();
                 session.run_with(&named, None, take)?;
                 let feed = || named.iter().map(|(name, view)| (name.to_string(), view.to_tensor())).collect_vec();
                 profile.is_some().then(|| session.profile(&feed()))

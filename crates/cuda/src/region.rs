@@ -32,9 +32,7 @@ impl Region {
     }
 
     fn key(&self, inputs: &[TensorView]) -> Key {
-        let part = |(view, &sizes): (&TensorView, &bool)| {
-            (view.shape.to_vec(), if sizes { view.bytes.to_vec() } else { vec![] })
-        };
+        let part = |(view, &sizes): (&TensorView, &bool)| (view.shape.to_vec(), if sizes { view.bytes.to_vec() } else { vec![] });
         (self.id, inputs.iter().zip(&self.sizing_inputs).map(part).collect())
     }
 }
@@ -62,13 +60,7 @@ impl Gpu {
         Ok(Self { cuda, cpu, replays, weights, arena: None, staging: device.pin(0)?, device })
     }
 
-    pub fn run(
-        &mut self,
-        region: &Region,
-        graph: &Graph,
-        inputs: &[TensorView],
-        take: &mut dyn FnMut(Output),
-    ) -> Result<()> {
+    pub fn run(&mut self, region: &Region, graph: &Graph, inputs: &[TensorView], take: &mut dyn FnMut(Output)) -> Result<()> {
         self.device.enter()?;
         let key = region.key(inputs);
         let replay = self.replays.shift_remove(&key).map_or_else(|| self.record(graph, inputs), Ok)?;

@@ -37,8 +37,7 @@ impl Placement {
             });
             let (earliest, on_gpu) = (earliest.max().unwrap_or(0), !op.sizes_itself());
             let is_source = matches!(op, Op::Input(_) | Op::Constant(_) | Op::Sizes(_));
-            let own =
-                *op == Op::Shape || on_gpu && !matches!(op, Op::Input(_)) && operands.iter().flatten().all(follows);
+            let own = *op == Op::Shape || on_gpu && !matches!(op, Op::Input(_)) && operands.iter().flatten().all(follows);
             stages.push((!is_source).then_some(earliest + (earliest + usize::from(on_gpu)) % 2));
             follows_shapes.push(own);
         }
@@ -64,8 +63,7 @@ impl Placement {
                     && graph.readers(value).any(|(reader, _)| needed[reader.index()] && stage_of(reader) != Some(stage))
             };
             let own = outputs.iter().copied().filter(|value| stage_of(value.node).unwrap_or(last) == stage);
-            let given =
-                own.chain(nodes.iter().flat_map(|&node| graph.results(node)).filter(is_read_later)).collect_vec();
+            let given = own.chain(nodes.iter().flat_map(|&node| graph.results(node)).filter(is_read_later)).collect_vec();
             Stage { on_gpu: stage % 2 == 1, part: graph.part(&nodes, &given), given }
         };
         stages.into_iter().map(stage).collect()

@@ -3,7 +3,7 @@
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyIterator, PyList, PyMapping};
-use qfuse::{Attention, Calibration, Options};
+use qfuse::{Attention, Calibration, Options, Padding};
 use std::{str::FromStr, sync::Arc};
 
 fn one_of<T: FromStr + strum::VariantNames>(key: &str, value: &Bound<PyAny>) -> PyResult<Option<T>> {
@@ -49,6 +49,12 @@ pub(crate) fn parse(keywords: Option<&Bound<PyDict>>) -> PyResult<Options> {
             "attention_scales" => options.attention_scales = value.extract()?,
             "no_fuse" => options.no_fuse = value.extract()?,
             "disable_rule" => options.disabled_rules = strings(&value)?,
+            switch @ ("skip_padding" | "keep_padding") => {
+                let padding = if switch == "skip_padding" { Padding::Skip } else { Padding::Keep };
+                if value.extract()? && options.padding.replace(padding).is_some() {
+                    return Err(PyValueError::new_err("skip_padding and keep_padding exclude each other"));
+                }
+            }
             "target" => options.target = one_of("target", &value)?.unwrap_or_default(),
             "f16" => options.f16 = value.extract()?,
             "threads" => {

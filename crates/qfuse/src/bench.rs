@@ -8,9 +8,9 @@ use itertools::Itertools;
 use qfuse_ir::{Feed, Graph, NodeId, npz};
 use qfuse_runtime::Profile;
 use serde::Serialize;
-use std::fmt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
+use std::{cell::LazyCell, fmt};
 
 /// The variants take turns, so that a change in the machine's speed hits all of them.
 const ROUNDS: usize = 5;
@@ -55,6 +55,10 @@ pub struct Timed {
     #[serde(flatten)]
     pub kernel: Kernel,
     pub median_ms: f64,
+    /// On a CPU, those of its products over one pass. Masked keys count, and padding that was left out does not.
+    pub multiply_adds: u64,
+    /// Their rate over that of the same threads with every operand in a register.
+    pub share_of_peak: Option<f64>,
     /// On a GPU, the name and milliseconds of each of its launches, repeated by itself.
     pub launches: Vec<(&'static str, f64)>,
 }
@@ -72,7 +76,7 @@ fn variants(path: &Path, options: &Options) -> Result<Vec<(String, Graph)>> {
     for no_fuse in [true, false] {
         graphs.push((
             format!("{} {}", label(no_fuse), if options.f16 { "f16" } else { "f32" }),
-            compile(&Options { no_fuse, ..options.exact() })?.graph,
+            compile(&Options { no_fuse, padding: options.padding.filter(|_| !no_fuse), ..options.exact() })?.graph,
         ));
     }
     let attention = options.attention.map(|attention| format!("{attention} attention"));
@@ -119,7 +123,9 @@ fn profile(session: &Session, feeds: &[Feed]) -> Result<Vec<Vec<Profile>>> {
     Ok(passes)
 }
 
-fn timed(graph: &Graph, passes: &[Vec<Profile>], options: &Options) -> Vec<Timed> {
+/// `work` has the multiply-adds of each node for each feed, and is empty on a GPU.
+fn timed(graph: &Graph, passes: &[Vec<Profile>], work: &[Vec<u64>], options: &Options) -> Vec<Timed> {
+    let peaks = [false, true].map(|integer| LazyCell::new(move || options.cpu.peak_rate(integer)));
     let gpu = OnGpu::new(graph, options);
     let totals = |pass: &Vec<Profile>| {
         let spans = pass.iter().flat_map(|profile| &profile.spans);
@@ -130,9 +136,15 @@ fn timed(graph: &Graph, passes: &[Vec<Profile>], options: &Options) -> Vec<Timed
         medians.map(|((node, launch), times)| (node, (launch, quartiles(times.into_iter())[1]))).into_group_map();
     let timed = |node: NodeId| {
         let spans = by_node.remove(&node.index()).unwrap_or_default();
+        let (kernel, median_ms) =
+            (Kernel::placed(graph, node, gpu.as_ref()), spans.iter().fold(0.0, |total, (_, ms)| total + ms));
+        let multiply_adds: u64 = work.iter().map(|nodes| nodes[node.index()]).sum();
+        let peak = || *peaks[usize::from(kernel.precision.starts_with("int"))];
         Timed {
-            kernel: Kernel::placed(graph, node, gpu.as_ref()),
-            median_ms: spans.iter().fold(0.0, |total, (_, ms)| total + ms),
+            share_of_peak: (multiply_adds > 0).then(|| 1e3 * multiply_adds as f64 / median_ms / peak()),
+            kernel,
+            median_ms,
+            multiply_adds,
             launches: spans.into_iter().filter_map(|(launch, ms)| Some((launch?, ms))).collect(),
         }
     };
@@ -162,6 +174,8 @@ pub fn bench(path: impl AsRef<Path>, inputs: &Inputs, options: &Options) -> Resu
         let on_device = |pass: &Vec<Profile>| pass.iter().map(|profile| profile.device).sum::<Option<Duration>>();
         let device_ms =
             passes.iter().map(on_device).collect::<Option<Vec<_>>>().map(|times| quartiles(times.into_iter())[1]);
+        let on_cpu = feeds.iter().filter(|_| options.target == crate::Target::Cpu);
+        let work: Vec<_> = on_cpu.map(|feed| session.multiply_adds(feed)).try_collect()?;
         let compared = device_ms.unwrap_or(median_ms);
         let ratios = pass(session)?
             .into_iter()
@@ -178,7 +192,7 @@ pub fn bench(path: impl AsRef<Path>, inputs: &Inputs, options: &Options) -> Resu
                 .map(|db| if db.is_nan() { f64::NEG_INFINITY } else { db })
                 .reduce(f64::min)
                 .filter(|&db| db < f64::INFINITY),
-            kernels: timed(&graph, &passes, options),
+            kernels: timed(&graph, &passes, &work, options),
         });
     }
     let inputs = feeds[0].iter().map(|(name, tensor)| format!("{} {tensor:?}", name.escape_debug())).collect();
@@ -221,22 +235,23 @@ impl fmt::Display for Bench {
             .kernels
             .iter()
             .into_group_map_by(|Timed { kernel, .. }| [&kernel.op, &kernel.precision, &kernel.result]);
-        let sums = kinds
-            .into_iter()
-            .map(|(kind, all)| (all.iter().map(|timed| timed.median_ms).sum::<f64>(), all.len(), kind));
+        let sums =
+            kinds.into_iter().map(|(kind, all)| (all.iter().map(|timed| timed.median_ms).sum::<f64>(), all, kind));
         let rows = sums.sorted_by(|a, b| b.0.total_cmp(&a.0)).map(|(ms, calls, [op, precision, result])| {
+            let at_peak: Option<f64> = calls.iter().map(|timed| Some(timed.share_of_peak? * timed.median_ms)).sum();
             [
                 op.clone(),
                 precision.clone(),
                 result.clone(),
-                calls.to_string(),
+                calls.len().to_string(),
                 format!("{ms:.3}"),
                 format!("{:.1}%", 100.0 * ms / total),
+                at_peak.map_or(String::new(), |at_peak| format!("{:.0}%", 100.0 * at_peak / ms)),
             ]
         });
         f.write_str(&table(
-            [&format!("kernels of {}", last.name), "precision", "result", "calls", "ms", "share"],
-            &[3, 4, 5],
+            [&format!("kernels of {}", last.name), "precision", "result", "calls", "ms", "share", "of peak"],
+            &[3, 4, 5, 6],
             rows,
         ))
     }

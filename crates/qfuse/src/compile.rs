@@ -1,9 +1,10 @@
 //! The pipeline: import, recognise, quantize, fuse.
 
 use crate::{Attention, Calibration, Options, Quantize, Session, examples};
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use qfuse_fuse::Fuser;
-use qfuse_ir::{Accuracy, BlockFormat, Graph, Model, Products, qf, refuse_overwriting};
+use qfuse_ir::padding::Packing;
+use qfuse_ir::{Accuracy, BlockFormat, Graph, Model, Padding, Products, qf, refuse_overwriting};
 use qfuse_quantize::{Batch, Batches, Precision, Scales, Scheme, Settings};
 use std::path::Path;
 
@@ -47,7 +48,20 @@ pub fn load(path: impl AsRef<Path>, options: &Options) -> Result<Model> {
         "{} is compiled already; quantizing and disabling rules need the ONNX file",
         path.display()
     );
+    let model = with_padding(model, options)?;
     if options.no_fuse { unfused(&model, options) } else { Ok(model) }
+}
+
+fn with_padding(mut model: Model, options: &Options) -> Result<Model> {
+    model.graph.padding = options.padding.unwrap_or(model.graph.padding);
+    if model.graph.padding == Padding::Skip {
+        ensure!(!options.no_fuse, "skipping padding needs fusion, which finds the attentions");
+        let packing = Packing::of(&model.graph).map_err(|why| anyhow!("its padding cannot be skipped: {why}"))?;
+        if let Some((name, _)) = model.graph.outputs.iter().find(|(_, output)| packing.axis(*output) > Some(1)) {
+            bail!("its padding cannot be skipped: output '{name}' holds keys or values");
+        }
+    }
+    Ok(model)
 }
 
 /// Compiles a graph of plain operators.
@@ -56,7 +70,10 @@ pub fn compile_graph(graph: &Graph, options: &Options) -> Result<Model> {
     options.check()?;
     let (engine, mut fuser) = (&options.cpu, Fuser::new(&options.cpu, &options.disabled_rules)?);
     if options.no_fuse && !options.approximates() {
-        return Ok(Model { graph: graph.finished(engine)?, misses: vec![], accuracy: None, source_hash });
+        return with_padding(
+            Model { graph: graph.finished(engine)?, misses: vec![], accuracy: None, source_hash },
+            options,
+        );
     }
     let graph = fuser.recognise(graph)?;
     let scheme = attention_scheme(&graph, options)?;
@@ -73,6 +90,7 @@ pub fn compile_graph(graph: &Graph, options: &Options) -> Result<Model> {
         accuracy,
         source_hash,
     };
+    let model = with_padding(model, options)?;
     if options.no_fuse { unfused(&model, options) } else { Ok(model) }
 }
 

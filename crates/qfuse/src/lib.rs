@@ -20,6 +20,7 @@ mod compile;
 pub mod examples;
 mod options;
 pub mod report;
+mod savings;
 mod table;
 mod tract;
 pub mod verify;
@@ -31,7 +32,7 @@ pub use qfuse_cuda::Target;
 pub use qfuse_fuse::rule_names;
 pub use qfuse_import::{catalog as operator_catalog, operators};
 pub use qfuse_ir::{
-    Accuracy, DType, Dim, Element, Feed, Flag, Model, Port, Tensor, TensorView, Type, bf16, f16, npz, qf,
+    Accuracy, DType, Dim, Element, Feed, Flag, Model, Padding, Port, Tensor, TensorView, Type, bf16, f16, npz, qf,
 };
 pub use qfuse_ir::{refuse_overwriting, with_element, with_numpy_element};
 pub use qfuse_runtime::{Cpu, Decoder, Isa, Lease, Output, Session};

@@ -1,6 +1,7 @@
 use crate::Calibration;
 use anyhow::ensure;
 use qfuse_cuda::Target;
+use qfuse_ir::Padding;
 use qfuse_runtime::{Cpu, Session};
 use std::path::PathBuf;
 
@@ -21,6 +22,8 @@ pub struct Options {
     /// Runs one kernel for each plain operator.
     pub no_fuse: bool,
     pub disabled_rules: Vec<String>,
+    /// By default what a `.qf` was compiled with, or else [`Padding::Exact`].
+    pub padding: Option<Padding>,
     pub target: Target,
     /// On a GPU, float layers and attentions multiply f16 numbers and sum in f32.
     pub f16: bool,
@@ -63,10 +66,20 @@ pub enum Attention {
 impl Options {
     /// The same with no precision given up.
     pub(crate) fn exact(&self) -> Self {
-        Self { no_fuse: self.no_fuse, disabled_rules: self.disabled_rules.clone(), cpu: self.cpu, ..Self::default() }
+        Self {
+            no_fuse: self.no_fuse,
+            disabled_rules: self.disabled_rules.clone(),
+            padding: self.padding,
+            cpu: self.cpu,
+            ..Self::default()
+        }
     }
 
     pub(crate) fn session(&self, graph: &qfuse_ir::Graph) -> anyhow::Result<Session> {
+        ensure!(
+            self.target == Target::Cpu || graph.padding != Padding::Skip,
+            "only the CPU target skips padding; on a GPU, keep it"
+        );
         self.target.open(graph, self.with_fallback().cpu, self.f16)
     }
 

@@ -1,6 +1,7 @@
 //! What a model was compiled to: its kernels, the rules that made them, and what did not fuse.
 
-use crate::{Options, table::table};
+pub use crate::savings::Saving;
+use crate::{Options, savings, table::table};
 use itertools::Itertools;
 use qfuse_cuda::{Cuda, Placement};
 use qfuse_ir::fused::Form;
@@ -18,6 +19,10 @@ pub struct Report {
     pub rules: BTreeMap<String, usize>,
     pub not_fused: Vec<Miss>,
     pub accuracy: Option<Accuracy>,
+    /// The kernels that run only on the tokens that a final gather or slice takes.
+    pub dead_rows: Saving,
+    /// The kernels that leave out padding tokens.
+    pub padding: Saving,
     /// What each call moves between the host and a GPU, in order.
     pub copies: Vec<Transfer>,
 }
@@ -166,6 +171,8 @@ impl Report {
             rules,
             not_fused: model.misses.clone(),
             accuracy,
+            dead_rows: savings::dead_rows(&model.graph),
+            padding: savings::padding(&model.graph, options.target),
             copies,
         }
     }
@@ -249,6 +256,11 @@ impl fmt::Display for Report {
             let misses = self.not_fused.iter().map(|miss| [miss.rule.clone(), brief(&miss.nodes), miss.reason.clone()]);
             writeln!(f, "{}\n", table(["not fused", "ONNX nodes", "because"], &[], misses))?;
         }
+        let savings = [("padding", &self.padding), ("dead rows", &self.dead_rows)].map(|(name, saving)| {
+            let share = format!("{:.1}%", 100.0 * saving.share);
+            [name.into(), saving.kernels.to_string(), share, saving.note.clone()]
+        });
+        writeln!(f, "{}\n", table(["left out", "kernels", "of a token's multiply-adds", ""], &[1, 2], savings))?;
         f.write_str(&self.summary())
     }
 }

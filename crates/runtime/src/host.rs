@@ -2,11 +2,12 @@
 //! for each call in flight.
 
 use crate::cpu::Threads;
-use crate::{Backend, Cpu, Output, Profile, Span, plan::Plan, program::Program, workspace::Workspace};
+use crate::workspace::{Measured, Workspace};
+use crate::{Backend, Cpu, Output, Profile, Span, plan::Plan, program::Program};
 use anyhow::{Result, ensure};
 use qfuse_ir::{Graph, TensorView};
+use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::{collections::HashMap, time::Duration};
 
 const MOST_THREADS: usize = 1024;
 
@@ -42,7 +43,7 @@ impl Host {
         &self,
         inputs: &[TensorView],
         outputs: &[usize],
-        times: Option<&mut [Duration]>,
+        times: Option<&mut [Measured]>,
         take: impl FnMut(Output),
     ) -> Result<()> {
         let plan = self.plan(outputs);
@@ -51,6 +52,13 @@ impl Host {
         let result = workspace.run(&self.program, &plan, inputs, times, take);
         lock(&self.idle).push(workspace);
         result
+    }
+
+    /// Runs once, and gives what each node took.
+    pub fn measure(&self, inputs: &[TensorView]) -> Result<Vec<Measured>> {
+        let mut nodes = vec![Measured::default(); self.program.steps.len()];
+        self.call(inputs, &(0..self.program.outputs.len()).collect::<Vec<_>>(), Some(&mut nodes), |_| {})?;
+        Ok(nodes)
     }
 
     fn plan(&self, outputs: &[usize]) -> Arc<Plan> {
@@ -70,9 +78,11 @@ impl Backend for Host {
     }
 
     fn profile(&self, inputs: &[TensorView]) -> Result<Profile> {
-        let mut times = vec![Duration::ZERO; self.program.steps.len()];
-        self.call(inputs, &(0..self.program.outputs.len()).collect::<Vec<_>>(), Some(&mut times), |_| {})?;
-        let spans = times.into_iter().enumerate().map(|(node, time)| Span { node, launch: None, time });
+        let spans = self.measure(inputs)?.into_iter().enumerate().map(|(node, Measured { time, .. })| Span {
+            node,
+            launch: None,
+            time,
+        });
         Ok(Profile { spans: spans.collect(), device: None })
     }
 }

@@ -23,4 +23,4 @@ pub use output::{Lease, Output};
 pub use qfuse_kernels::Isa;
 pub use session::{Cpu, Session};
 pub use slots::Slots;
-pub use {cpu::strides_of, inputs::symbol};
+pub use {cpu::peak_rate, cpu::strides_of, inputs::symbol};

@@ -21,6 +21,16 @@ impl Cpu {
         let threads = threads.or_else(|| std::thread::available_parallelism().ok());
         Self { isa: isa.unwrap_or_else(Isa::best), threads: threads.unwrap_or(NonZero::<usize>::MIN), fallback: None }
     }
+
+    /// Multiply-adds a second, in 8-bit integers or in f32, with all threads at work.
+    pub fn peak_rate(self, integer: bool) -> f64 {
+        let threads = self.threads.min(Self::default().threads).get();
+        let median = || (0..31).map(|_| crate::peak_rate(self.isa, integer)).sorted_by(f64::total_cmp).nth(15);
+        std::thread::scope(|scope| {
+            let all = (0..threads).map(|_| scope.spawn(median)).collect_vec();
+            all.into_iter().filter_map(|thread| thread.join().ok()?).sum()
+        })
+    }
 }
 
 impl Default for Cpu {
@@ -109,6 +119,12 @@ impl Session {
     /// Runs, and gives the time of each node of the graph.
     pub fn profile(&self, feed: &[(String, Tensor)]) -> Result<Profile> {
         self.backend.profile(&inputs::bind(&self.inputs, &views(feed))?)
+    }
+
+    /// Runs on the CPU target, and gives the multiply-adds of each node's products.
+    pub fn multiply_adds(&self, feed: &[(String, Tensor)]) -> Result<Vec<u64>> {
+        let nodes = self.host()?.measure(&inputs::bind(&self.inputs, &views(feed))?)?;
+        Ok(nodes.into_iter().map(|node| node.multiply_adds).collect())
     }
 }
 

@@ -19,6 +19,13 @@ use std::{collections::HashMap, sync::Arc, sync::Mutex};
 /// Enough for every fused operator's operands to stay on the stack.
 const INLINE: usize = 16;
 
+/// What one node took in one call.
+#[derive(Clone, Default)]
+pub(crate) struct Measured {
+    pub time: Duration,
+    pub multiply_adds: u64,
+}
+
 pub(crate) struct Workspace {
     arena: Arena,
     team: Team,
@@ -47,7 +54,7 @@ impl Workspace {
         program: &Program,
         plan: &Arc<Plan>,
         inputs: &[TensorView],
-        times: Option<&mut [Duration]>,
+        times: Option<&mut [Measured]>,
         mut take: impl FnMut(Output),
     ) -> Result<()> {
         self.refill()?;
@@ -209,7 +216,7 @@ impl Arena {
         }
     }
 
-    fn run(&mut self, run: &Run, mut times: Option<&mut [Duration]>) -> Result<()> {
+    fn run(&mut self, run: &Run, mut times: Option<&mut [Measured]>) -> Result<()> {
         self.packs = None;
         let mut outcome = self.steps(run, times.as_deref_mut());
         if outcome.is_err() && self.packs == Some(true) {
@@ -232,7 +239,7 @@ impl Arena {
         outcome
     }
 
-    fn steps(&mut self, run: &Run, mut times: Option<&mut [Duration]>) -> Result<()> {
+    fn steps(&mut self, run: &Run, mut times: Option<&mut [Measured]>) -> Result<()> {
         let Run { program, plan, .. } = *run;
         let mut sized = self.sized_for.take().is_some_and(|last| Arc::ptr_eq(&last, plan)) && plan.shapes_follow_inputs;
         let input_steps = program.steps.iter().filter(|step| matches!(step.op, Op::Input(_)));
@@ -248,11 +255,23 @@ impl Arena {
             let sizing = if sized { Ok(()) } else { self.values.infer(run, step) };
             sizing.and_then(|()| self.step(run, index)).with_context(|| step.origin.describe(&step.op))?;
             if let Some((times, start)) = times.as_deref_mut().zip(start) {
-                times[step.node] = start.elapsed();
+                times[step.node] = Measured { time: start.elapsed(), multiply_adds: self.multiply_adds(step) };
             }
         }
         self.sized_for = Some(plan.clone());
         Ok(())
+    }
+
+    /// Those of a step that has just run.
+    fn multiply_adds(&self, step: &Step) -> u64 {
+        let shape = |value: usize| &self.values.sizes[value].shape[..];
+        let operand = |position: usize| step.operands[position].map_or(&[][..], shape);
+        let spans = step
+            .role
+            .as_ref()
+            .filter(|_| self.packs == Some(true))
+            .map(|role| (&self.packer.spans, role.packed.is_some()));
+        cpu::multiply_adds(&step.op, operand, shape(step.results.start), spans) as u64
     }
 
     fn step(&mut self, run: &Run, index: usize) -> Result<()> {

@@ -16,8 +16,7 @@ const SHARED_BYTES: usize = 99 << 10;
 /// Whether the kernels take an attention of these sizes. Others run as their definition.
 pub(crate) fn fits_attention(graph: &Graph, how: &Attention, operands: &[Option<Value>]) -> bool {
     let matrix = |index: usize| {
-        let shape =
-            how.views[index].arrange(&graph[operands[index]?].fixed_shape()?, |heads| [heads.count, heads.width]);
+        let shape = how.views[index].arrange(&graph[operands[index]?].fixed_shape()?, |heads| [heads.count, heads.width]);
         shape.last_chunk::<2>().copied()
     };
     let (Some([depth, keys]), Some([_, width])) = (matrix(1), matrix(2)) else { return false };
@@ -60,14 +59,10 @@ impl Heads<'_> {
         };
         let (shapes, strides): (Vec<_>, Vec<_>) = arrays.iter().chain(&shared).enumerate().map(strides).unzip();
         let (sizes, strides) = merged(&shapes[0], &strides.iter().map(Vec::as_slice).collect_vec());
-        let launch = arrays
-            .iter()
-            .chain(&shared)
-            .zip(strides)
-            .fold(launch, |launch, ((name, _), strides)| launch.list(&format!("{name}_heads"), &strides));
-        shared
-            .iter()
-            .fold(launch, |launch, (name, array)| launch.pointer(name, *array))
+        let launch = arrays.iter().chain(&shared).zip(strides).fold(launch, |launch, ((name, _), strides)| {
+            launch.list(&format!("{name}_heads"), &strides)
+        });
+        shared.iter().fold(launch, |launch, (name, array)| launch.pointer(name, *array))
             .constant("MASK_HAS_ROWS", mask.as_ref().is_some_and(|mask| mask.size(2) > 1))
             .constant("ZERO_UNDEFINED", how.zero_undefined_rows)
             .constant("WHOLE", v.size(1) % 8 == 0)
@@ -95,33 +90,15 @@ struct Tiling {
 impl Tiling {
     /// `widths` are the padded sizes of a key and a value.
     fn new(heads: &Heads, dtype: DType, widths: [usize; 2], multiprocessors: usize) -> Self {
-        if let Some(given) = dev("ATT") {
-            return Self { warps: given[0], slabs: given[1], keys: given[2], buffers: given[3] };
-        } // DEV
+        if let Some(given) = dev("ATT") { return Self { warps: given[0], slabs: given[1], keys: given[2], buffers: given[3] }; } // DEV
         let ([q, k, _], is_narrow) = (&heads.operands, dtype.is_half() && widths[1] <= 64);
-        let fills =
-            |queries: usize| q.size(2) > queries / 2 && heads.count() * q.size(2).div_ceil(queries) >= multiprocessors;
-        let (warps, slabs) = if is_narrow && fills(128) {
-            (4, 2)
-        } else if fills(64) {
-            (4, 1)
-        } else {
-            (2, 1)
-        };
-        let most_keys = if is_narrow && warps == 2 {
-            128
-        } else if widths[1] > 128 {
-            32
-        } else {
-            64
-        };
+        let fills = |queries: usize| q.size(2) > queries / 2 && heads.count() * q.size(2).div_ceil(queries) >= multiprocessors;
+        let (warps, slabs) = if is_narrow && fills(128) { (4, 2) } else if fills(64) { (4, 1) } else { (2, 1) };
+        let most_keys = if is_narrow && warps == 2 { 128 } else if widths[1] > 128 { 32 } else { 64 };
         let [key, value] = widths.map(|width| width * dtype.size() + 16);
         let choices = [128, 64, 32, 16].into_iter().filter(|&keys| keys <= most_keys).cartesian_product([2, 1]);
-        let mut tilings = choices
-            .filter(|&(keys, buffers)| buffers == 1 || keys < k.size(2))
-            .map(|(keys, buffers)| Self { warps, slabs, keys, buffers });
-        let fits =
-            |tiling: &Self| 16 * warps * slabs * key + tiling.buffers * tiling.keys * (key + value) <= SHARED_BYTES;
+        let mut tilings = choices.filter(|&(keys, buffers)| buffers == 1 || keys < k.size(2)).map(|(keys, buffers)| Self { warps, slabs, keys, buffers });
+        let fits = |tiling: &Self| 16 * warps * slabs * key + tiling.buffers * tiling.keys * (key + value) <= SHARED_BYTES;
         tilings.find(fits).expect("the widest heads fit with 16 keys")
     }
 }
@@ -149,7 +126,7 @@ impl Lowering<'_> {
             }
         }
         let mask = self.optional(3);
-        let whole_rows = |mask: Array| {
+let whole_rows = |mask: Array| {
             let queries = if mask.rank() > 1 { mask.size(2) } else { 1 };
             self.dense(&mask.broadcast(&[mask.leading(2), &[queries, operands[1].size(2)]].concat()), mask.dtype)
         };
@@ -167,8 +144,7 @@ impl Lowering<'_> {
             return Ok(Some(known.clone()));
         }
         let tiles = [mask.size(2).div_ceil(queries), mask.size(1).div_ceil(keys) + 1];
-        let (visits, threads) =
-            (self.scratch(DType::I32, &[mask.leading(2), &tiles].concat())?, if mask.size(2) > 1 { 1024 } else { 32 });
+        let (visits, threads) = (self.scratch(DType::I32, &[mask.leading(2), &tiles].concat())?, if mask.size(2) > 1 { 1024 } else { 32 });
         let launch = Launch::new("visits", visits.count() / tiles[1], threads)
             .constant("THREADS", threads)
             .constant("QUERY_TILE", queries)
@@ -220,8 +196,7 @@ impl Lowering<'_> {
                 let (Code { dtype: code, zero }, out) = (codes[index], self.padded(dtype, &x.shape)?);
                 let scale = self.operand(4 + index);
                 let scale = if index == 1 { scale.broadcast(&x.transposed().shape).transposed() } else { scale };
-                let rounded =
-                    format!("(nearest_code<{}>(READ(in0) / READ(in1), p.zero) - p.zero) * READ(in1)", type_name(code));
+                let rounded = format!("(nearest_code<{}>(READ(in0) / READ(in1), p.zero) - p.zero) * READ(in1)", type_name(code));
                 self.push(self.mapping(&out, dtype, &[Some(x), Some(&scale)], &rounded).float("zero", zero as f32));
                 Ok(out)
             }
@@ -247,8 +222,7 @@ impl Lowering<'_> {
             Some(Bend::Tanh { factor }) => ("Tanh", code, factor.0),
             Some(Bend::Round { code, factor }) => ("Round", code, factor.0),
         };
-        let (q, k, v) =
-            (self.prepared(heads, 0, dtype)?, self.prepared(heads, 1, dtype)?, self.prepared(heads, 2, dtype)?);
+        let (q, k, v) = (self.prepared(heads, 0, dtype)?, self.prepared(heads, 1, dtype)?, self.prepared(heads, 2, dtype)?);
         let widths = [k.size(1), v.size(1)].map(|width| width.next_multiple_of(16));
         let Tiling { warps, slabs, keys, buffers } = Tiling::new(heads, dtype, widths, self.card.multiprocessors);
         let visits = self.visits(heads, [16 * warps * slabs, keys])?;

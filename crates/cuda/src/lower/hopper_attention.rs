@@ -14,11 +14,7 @@ const CODED_TOKENS: usize = 256;
 impl Lowering<'_> {
     pub(super) fn suits_hopper(&self, Heads { how, operands, .. }: &Heads) -> bool {
         let is_fp8 = matches!(how.products, Products::Blocks { format: BlockFormat::Fp8, .. });
-        self.is_hopper()
-            && is_fp8
-            && how.bend.is_none()
-            && how.scale.0 > 0.0
-            && operands.iter().all(|x| x.size(1) <= 128)
+        self.is_hopper() && is_fp8 && how.bend.is_none() && how.scale.0 > 0.0 && operands.iter().all(|x| x.size(1) <= 128)
     }
 
     pub(super) fn hopper_attention(&mut self, heads: &Heads) -> Result<()> {
@@ -29,9 +25,7 @@ impl Lowering<'_> {
         let blocks = heads.count() * heads.out.size(2).div_ceil(64 * groups);
         let mut attend = Launch::new("hopper_attention", blocks.min(self.card.multiprocessors), 128 * (groups + 1));
         let (mut encode, mut numbered, mut is_whole) = (Launch::new("hopper_codes", 0, 2 * head), vec![], true);
-        for ((name, role), x) in
-            [("q", Role::Query), ("k", Role::Key), ("v", Role::Value)].into_iter().zip(&heads.operands)
-        {
+        for ((name, role), x) in [("q", Role::Query), ("k", Role::Key), ("v", Role::Value)].into_iter().zip(&heads.operands) {
             let x = self.with_contiguous_rows(x)?;
             let (count, tokens) = (x.leading(2).iter().product::<usize>(), x.size(2));
             let (shape, tile) = match role {
@@ -41,8 +35,7 @@ impl Lowering<'_> {
             };
             let codes = self.scratch(DType::E4M3, &shape)?;
             let scales = self.scratch(DType::F32, &[count, tokens.div_ceil(BlockFormat::Fp8.block(role).0)])?;
-            let ((sizes, strides), field) =
-                (merged(x.leading(2), &[&x.strides]), |suffix: &str| format!("{name}_{suffix}"));
+            let ((sizes, strides), field) = (merged(x.leading(2), &[&x.strides]), |suffix: &str| format!("{name}_{suffix}"));
             encode.blocks += count * tokens.div_ceil(CODED_TOKENS);
             encode = encode
                 .pointer(name, &x)
@@ -63,8 +56,7 @@ impl Lowering<'_> {
 
         let gain = if let Products::Blocks { p_scale, .. } = heads.how.products { p_scale.0 } else { 1.0 };
         let arrays: Vec<(&str, Option<&Array>)> = numbered.iter().map(|(name, array)| (*name, Some(array))).collect();
-        let attend = heads
-            .describe(attend, &arrays, visits.as_ref())
+        let attend = heads.describe(attend, &arrays, visits.as_ref())
             .wgmma("wgmma_keys", KEY_TILE, [DType::E4M3; 2], false)
             .wgmma("wgmma_values", head + 8, [DType::E4M3; 2], true)
             .constant("HEAD", head)

@@ -22,9 +22,7 @@ use qfuse_ir::{DType, Graph, NodeId, Op, Tensor, TensorView, Value, show_shape};
 use qfuse_runtime::Cpu;
 use std::collections::HashMap;
 
-pub(crate) fn dev(name: &str) -> Option<Vec<usize>> {
-    Some(std::env::var(format!("QFUSE_{name}")).ok()?.split(',').map(|x| x.parse().unwrap()).collect())
-} // DEV
+pub(crate) fn dev(name: &str) -> Option<Vec<usize>> { Some(std::env::var(format!("QFUSE_{name}")).ok()?.split(',').map(|x| x.parse().unwrap()).collect()) } // DEV
 
 /// The buffer in which a kernel leaves the number of a failed check, and the value that failed it.
 pub(crate) const FAULT: usize = 0;
@@ -76,8 +74,7 @@ struct Lowering<'a> {
 pub(crate) fn lower(graph: &Graph, inputs: &[TensorView], cuda: Cuda, card: Card, cpu: Cpu) -> Result<Lowered> {
     let fixed = fixed::fix(graph, inputs, &cpu)?;
     let (graph, outputs) = (&*fixed.graph, &fixed.outputs[..]);
-    let (needed, lowered) =
-        (graph.needed_by(outputs.iter().copied()), Lowered { buffers: vec![16], ..Lowered::default() });
+    let (needed, lowered) = (graph.needed_by(outputs.iter().copied()), Lowered { buffers: vec![16], ..Lowered::default() });
     let (arrays, visits, node) = Default::default();
     let mut lowering = Lowering { graph, outputs, needed, cuda, card, arrays, visits, lowered, node };
     for node in graph.nodes() {
@@ -94,8 +91,7 @@ pub(crate) fn lower(graph: &Graph, inputs: &[TensorView], cuda: Cuda, card: Card
     for &value in outputs {
         lowering.node = value.node;
         let (array, dtype) = (lowering.arrays[&value].clone(), graph[value].dtype);
-        let is_input =
-            matches!(array.memory, Memory::Scratch(buffer) if lowering.lowered.inputs.contains(&Some(buffer)));
+        let is_input = matches!(array.memory, Memory::Scratch(buffer) if lowering.lowered.inputs.contains(&Some(buffer)));
         let output = if is_input { lowering.copied(&array, dtype) } else { lowering.dense(&array, dtype) }?;
         lowering.lowered.outputs.push(output);
     }
@@ -119,11 +115,7 @@ impl Lowering<'_> {
         let op = &self.graph[self.node].op;
         let results = self.graph.results(self.node);
         let shapes: Vec<_> = results.iter().map(|value| self.shape(value.result)).try_collect()?;
-        ensure!(
-            shapes.iter().all(|shape| fits(shape)),
-            "a tensor of shape {} is too large for a GPU",
-            show_shape(&shapes[0])
-        );
+        ensure!(shapes.iter().all(|shape| fits(shape)), "a tensor of shape {} is too large for a GPU", show_shape(&shapes[0]));
         match op {
             Op::Constant(tensor) => self.give(0, constant(tensor.clone())),
             Op::Input(_) => _ = self.result(0)?,
@@ -131,20 +123,12 @@ impl Lowering<'_> {
                 (0..results.len()).try_for_each(|result| self.result(result).map(drop))?;
             }
             Op::Reshape => self.give(0, self.operand(0).reshaped(&shapes[0])),
-            Op::Expand | Op::Transpose(_) | Op::Slice { .. } | Op::Concat(_) | Op::Gather(_) | Op::Heads(_) => {
-                self.movement(op)?
-            }
-            Op::Cast(_) | Op::Unary(_) | Op::Binary(_) | Op::Where | Op::Chain(_) | Op::Range => {
-                self.elementwise(op)?
-            }
+            Op::Expand | Op::Transpose(_) | Op::Slice { .. } | Op::Concat(_) | Op::Gather(_) | Op::Heads(_) => self.movement(op)?,
+            Op::Cast(_) | Op::Unary(_) | Op::Binary(_) | Op::Where | Op::Chain(_) | Op::Range => self.elementwise(op)?,
             Op::Quantize(_) | Op::Dequantize => self.elementwise(op)?,
             Op::Reduce { reduction, axes } => self.reduction(*reduction, axes.clone())?,
-            Op::DynamicQuantize | Op::QuantizeTokens | Op::QuantizeRotated | Op::QuantizeSymmetric => {
-                self.quantizer(op)?
-            }
-            Op::Softmax | Op::Normalize { .. } | Op::Lookup | Op::Norm(_) | Op::Embed(_) | Op::TwinNorm(_) => {
-                self.rows(op)?
-            }
+            Op::DynamicQuantize | Op::QuantizeTokens | Op::QuantizeRotated | Op::QuantizeSymmetric => self.quantizer(op)?,
+            Op::Softmax | Op::Normalize { .. } | Op::Lookup | Op::Norm(_) | Op::Embed(_) | Op::TwinNorm(_) => self.rows(op)?,
             Op::Matmul | Op::MatmulInteger | Op::Convolve(_) | Op::Linear(_) => self.product(op)?,
             Op::Pool { window, pooling } => self.pool(*window, *pooling)?,
             Op::Attention(how) => self.attention(how)?,
@@ -227,10 +211,7 @@ impl Lowering<'_> {
 }
 
 fn fits(shape: &[usize]) -> bool {
-    shape
-        .iter()
-        .try_fold(1usize, |count, &size| count.checked_mul(size.max(1)))
-        .is_some_and(|count| count <= MOST_ELEMENTS)
+    shape.iter().try_fold(1usize, |count, &size| count.checked_mul(size.max(1))).is_some_and(|count| count <= MOST_ELEMENTS)
 }
 
 fn fault() -> Array {

@@ -52,21 +52,10 @@ impl Spread {
     fn new(rows: usize, width: usize, rotates: bool, multiprocessors: usize) -> Self {
         let (grain, is_sparse) = (if rotates { 2 } else { 1 }, rows * width <= 4096 * multiprocessors);
         let pieces_for = |lanes: usize| width.div_ceil(PIECE * lanes).max(1).next_multiple_of(grain);
-        let most = if is_sparse {
-            grain
-        } else if rotates {
-            6
-        } else {
-            MOST_PIECES
-        };
+        let most = if is_sparse { grain } else if rotates { 6 } else { MOST_PIECES };
         let most = dev("PIECES").map_or(most, |given| given[0].max(grain));
         let lanes = (2..10).map(|power| 1 << power).find(|&lanes| pieces_for(lanes) <= most).unwrap_or(MOST_LANES);
-        Self {
-            lanes,
-            pieces: pieces_for(lanes),
-            threads: lanes.max(if is_sparse { 32 } else { dev("PIECES").map_or(128, |given| given[1]) }),
-            is_sparse,
-        }
+        Self { lanes, pieces: pieces_for(lanes), threads: lanes.max(if is_sparse { 32 } else { dev("PIECES").map_or(128, |given| given[1]) }), is_sparse }
     }
 }
 
@@ -130,20 +119,13 @@ impl Lowering<'_> {
             rows.given = [self.optional(operand), self.optional(operand + 1)];
             return Ok(());
         }
-        (rows.branches[0].smoothing, rows.branches[0].scales) =
-            (self.optional(operand), Some(self.result(result + 1)?));
+        (rows.branches[0].smoothing, rows.branches[0].scales) = (self.optional(operand), Some(self.result(result + 1)?));
         rows.zeros = (ending != Ending::Symmetric).then(|| self.result(result + 2)).transpose()?;
         Ok(())
     }
 
     /// Quantizes floats that are all there, after an activation that may be left to do.
-    pub(super) fn end(
-        &mut self,
-        ending: Ending,
-        x: &Array,
-        activation: Option<String>,
-        first: [usize; 2],
-    ) -> Result<()> {
+    pub(super) fn end(&mut self, ending: Ending, x: &Array, activation: Option<String>, first: [usize; 2]) -> Result<()> {
         let mut rows = Rows { terms: vec![alone(x)], activation, ..Rows::default() };
         self.add_ending(&mut rows, ending, first)?;
         let is_plain = ending == Ending::PerToken && rows.branches[0].smoothing.is_none() && rows.activation.is_none();
@@ -191,30 +173,20 @@ impl Lowering<'_> {
         let entries = rows.as_ref().filter(|_| indices.is_some()).map(|table| table.shape[0]);
         let check = entries.map_or(Ok(0), |_| self.check(entries))?;
         let step = |array: &Option<Array>| isize::from(array.as_ref().is_some_and(|array| array.count() > 1));
-        let sizes = [
-            if repeats { count as isize } else { 0 },
-            entries.unwrap_or(0) as isize,
-            step(&scales),
-            step(&zeros),
-            check,
-        ];
+        let sizes = [if repeats { count as isize } else { 0 }, entries.unwrap_or(0) as isize, step(&scales), step(&zeros), check];
         let pointers = [("term", rows), ("indices", indices), ("term_scales", scales), ("term_zeros", zeros)];
-        let launch = pointers
-            .iter()
-            .fold(launch, |launch, (name, array)| launch.pointer(&format!("{name}{index}"), array.as_ref()));
+        let launch = pointers.iter().fold(launch, |launch, (name, array)| launch.pointer(&format!("{name}{index}"), array.as_ref()));
         Ok(launch.list(&format!("term_sizes{index}"), &sizes))
     }
 
     fn launch_rows(&mut self, how: &Norm, shape: &[usize], rows: Rows) -> Result<()> {
         let (&width, leading) = shape.split_last().unwrap_or((&1, &[]));
         let (count, rotates) = (leading.iter().product::<usize>(), how.ending == Some(Ending::Rotated));
-        let Spread { lanes, pieces, threads, is_sparse } =
-            Spread::new(count, width, rotates, self.card.multiprocessors);
+        let Spread { lanes, pieces, threads, is_sparse } = Spread::new(count, width, rotates, self.card.multiprocessors);
         let spills = lanes == MOST_LANES && pieces > MOST_PIECES;
         let copies = 1 + usize::from(rows.branches[1].codes.is_some());
         let spill = spills.then(|| self.scratch(DType::F32, &[copies, count, pieces * lanes * PIECE])).transpose()?;
-        let mut columns =
-            rows.branches.iter().flat_map(|branch| [&branch.weight, &branch.shift, &branch.smoothing]).flatten();
+        let mut columns = rows.branches.iter().flat_map(|branch| [&branch.weight, &branch.shift, &branch.smoothing]).flatten();
         let ending = how.ending.map_or("None".into(), |ending| format!("{ending:?}"));
         let mut launch = Launch::new("rows", count.div_ceil(threads / lanes), threads)
             .define("KIND", format_args!("{:?}", how.kind))
@@ -239,22 +211,11 @@ impl Lowering<'_> {
             launch = self.with_term(launch, index, terms.next().unwrap_or_default(), leading)?;
         }
         for (index, Branch { weight, shift, smoothing, codes, scales }) in rows.branches.iter().enumerate() {
-            let named =
-                [("weight", weight), ("shift", shift), ("smoothing", smoothing), ("codes", codes), ("scales", scales)];
-            launch = named
-                .iter()
-                .fold(launch, |launch, (name, array)| launch.pointer(&format!("{name}{index}"), array.as_ref()));
+            let named = [("weight", weight), ("shift", shift), ("smoothing", smoothing), ("codes", codes), ("scales", scales)];
+            launch = named.iter().fold(launch, |launch, (name, array)| launch.pointer(&format!("{name}{index}"), array.as_ref()));
         }
         let ([out, sum, rounded], [scale, zero]) = (rows.results, rows.given);
-        let named = [
-            ("out", out),
-            ("sum", sum),
-            ("rounded", rounded),
-            ("zeros", rows.zeros),
-            ("given_scale", scale),
-            ("given_zero", zero),
-            ("spill", spill),
-        ];
+        let named = [("out", out), ("sum", sum), ("rounded", rounded), ("zeros", rows.zeros), ("given_scale", scale), ("given_zero", zero), ("spill", spill)];
         self.push(named.iter().fold(launch, |launch, (name, array)| launch.pointer(name, array.as_ref())));
         Ok(())
     }

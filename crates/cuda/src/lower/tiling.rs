@@ -27,21 +27,13 @@ struct Tiling {
 impl Tiling {
     fn new(product: &Product, multiprocessors: usize) -> Self {
         let (rows, columns, bytes) = (product.a.size(2), product.w.size(2), product.a.size(1) * product.a.dtype.size());
-        if let Some(&[m, n, consumers, teams, pairs, splits, resident, most_stages]) =
-            dev(&format!("T_{bytes}_{columns}")).as_deref()
-        {
-            // DEV
+        if let Some(&[m, n, consumers, teams, pairs, splits, resident, most_stages]) = dev(&format!("T_{bytes}_{columns}")).as_deref() { // DEV
             return Self { tile: [m, n], consumers, teams, pairs, splits, resident: resident > 0, most_stages };
         }
         let tiles = |[m, n]: [usize; 2]| rows.div_ceil(m) * columns.div_ceil(n);
-        let small =
-            Self { tile: [64, 64], consumers: 1, teams: 1, pairs: 1, splits: 1, resident: false, most_stages: 6 };
+        let small = Self { tile: [64, 64], consumers: 1, teams: 1, pairs: 1, splits: 1, resident: false, most_stages: 6 };
         if tiles([128, 128]) * 2 < multiprocessors {
-            return if tiles([64, 32]) <= multiprocessors {
-                Self { tile: [64, 32], most_stages: 8, ..small }
-            } else {
-                small
-            };
+            return if tiles([64, 32]) <= multiprocessors { Self { tile: [64, 32], most_stages: 8, ..small } } else { small };
         }
         let large = Self { tile: [128, 192], consumers: 2, most_stages: 8, ..small };
         match tiles(large.tile) {
@@ -63,8 +55,7 @@ impl Lowering<'_> {
         let Product { w, out, grouped, .. } = product;
         let blocks = |[m, n]: [usize; 2]| a.size(3) * a.size(2).div_ceil(m) * w.size(2).div_ceil(n);
         let tilings = [([128, 128], [2, 4], 3), ([64, 64], [2, 2], 4), ([32, 32], [2, 2], 6)];
-        let fills =
-            |(tile, ..): &([usize; 2], _, _)| blocks(*tile) >= self.card.multiprocessors && 2 * w.size(2) > tile[1];
+        let fills = |(tile, ..): &([usize; 2], _, _)| blocks(*tile) >= self.card.multiprocessors && 2 * w.size(2) > tile[1];
         let ([m, n], [down, across], stages) = tilings.into_iter().find(fills).unwrap_or(tilings[2]);
         Launch::new("product", blocks([m, n]), 32 * down * across)
             .alias("W", w.dtype)
@@ -86,14 +77,11 @@ impl Lowering<'_> {
         let (rows, columns, tile_k) = (a.size(2), w.size(2), STAGE / a.dtype.size());
         let (across, steps) = (columns.div_ceil(n), a.size(1).div_ceil(tile_k * splits));
         let (tiles, room) = (rows.div_ceil(m * pairs) * across, self.card.multiprocessors / pairs);
-        let clusters =
-            if consumers == 1 { tiles } else { tiles.min(if resident { room / across * across } else { room }) };
+        let clusters = if consumers == 1 { tiles } else { tiles.min(if resident { room / across * across } else { room }) };
         // The copy engine stores 16-bit rows faster, but starts later.
-        let (staged, chunk) =
-            (consumers == 2 && out.dtype.is_half() && columns % 8 == 0, if n % 64 == 0 { 64 } else { 32 });
+        let (staged, chunk) = (consumers == 2 && out.dtype.is_half() && columns % 8 == 0, if n % 64 == 0 { 64 } else { 32 });
         let resident = if resident { steps } else { 0 };
-        let fixed =
-            resident * n * STAGE + if staged { 8 } else { 1 } * 64 * chunk + teams * n * 16 + (splits - 1) * m * n * 4;
+        let fixed = resident * n * STAGE + if staged { 8 } else { 1 } * 64 * chunk + teams * n * 16 + (splits - 1) * m * n * 4;
         let stages = ((SHARED_BYTES - fixed) / ((m + if resident > 0 { 0 } else { n }) * STAGE)).min(most_stages);
         let threads = if consumers == 1 { 160 } else { 384 };
         let mut launch = Launch::new("hopper_product", clusters * pairs * splits, threads)

@@ -16,6 +16,8 @@ class _Options(TypedDict, total=False):
     attention_scales: str | PathLike[str] | None
     no_fuse: bool
     disable_rule: str | Sequence[str] | None
+    skip_padding: bool
+    keep_padding: bool
     target: Literal["cpu", "cuda", "cuda-portable"] | None
     f16: bool
     threads: int | None

@@ -12,12 +12,15 @@ mod strided;
 mod team;
 mod weights;
 mod window;
+mod work;
 
 pub(crate) use attention::Spans;
 pub(crate) use movement::Indices;
 pub use strided::strides_of;
 pub(crate) use team::{Team, Threads};
 pub(crate) use weights::Weights;
+pub(crate) use work::multiply_adds;
+pub use work::peak_rate;
 
 use crate::Isa;
 use anyhow::{Context, Result};
