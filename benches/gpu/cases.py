@@ -57,8 +57,9 @@ def elementwise(g: Bundle) -> Iterator[str]:
     yield g.op("Div", g.op("Mul", whole, whole), g.constant(7, np.int64))
     yield g.op("Sqrt", g.op("Abs", g.input(1100, 1031, dtype=np.float64)))
     kinds = "FLOAT16 BFLOAT16 FLOAT8E4M3FN FLOAT8E4M3FNUZ FLOAT8E5M2 FLOAT8E5M2FNUZ INT8 UINT16 BOOL".split()
+    fourth = g.op("Mul", square := g.op("Mul", y, y), square)
     for kind in kinds:
-        narrow = g.op("Cast", g.op("Mul", x, g.op("Exp", g.op("Add", y, y))), to=getattr(TensorProto, kind))
+        narrow = g.op("Cast", g.op("Mul", x, g.op("Mul", fourth, fourth)), to=getattr(TensorProto, kind))
         yield g.op("Cast", narrow, to=TensorProto.FLOAT)
     coding = g.constant(RANDOM.uniform(0.01, 0.1, 67)), g.constant(RANDOM.integers(0, 255, 67), np.uint8)
     yield g.op("DequantizeLinear", g.op("QuantizeLinear", x, *coding), *coding)

@@ -12,11 +12,16 @@ template <int PENDING> DEVICE void await_copies() { asm volatile("cp.async.wait_
 // Copies ROWS rows of ROW_BYTES to `place(row, byte)`, with zeros past `height` rows and `length` bytes.
 template <int ROWS, int ROW_BYTES, int THREADS, class Place>
 DEVICE void copy_tile(const void* from, i64 pitch, int height, int length, Place place) {
-  constexpr int ACROSS = ROW_BYTES / 16, COUNT = ROWS * ACROSS;
-  UNROLL for (int first = 0; first < COUNT; first += THREADS) {
-    const int i = first + threadIdx.x, row = i / ACROSS, byte = i % ACROSS * 16;
-    const int bytes = row < height ? max(0, min(16, length - byte)) : 0;
-    if (COUNT % THREADS == 0 || i < COUNT) copy_async(place(row, byte), (const u8*)from + (bytes ? row * pitch + byte : 0), bytes);
+  // A thread keeps its place within a row, which leaves little to compute for each copy.
+  constexpr int ACROSS = ROW_BYTES / 16, LANES = ACROSS <= 2 ? 2 : ACROSS <= 4 ? 4 : 8, DOWN = THREADS / LANES;
+  const int first_row = threadIdx.x / LANES;
+  UNROLL for (int first_byte = 0; first_byte < ROW_BYTES; first_byte += 16 * LANES) {
+    const int byte = first_byte + threadIdx.x % LANES * 16, bytes = max(0, min(16, length - byte));
+    const u8* source = (const u8*)from + first_row * pitch + byte;
+    const u32 target = place(first_row, byte), step = place(DOWN, 0) - place(0, 0);
+    UNROLL for (int i = 0; i * DOWN < ROWS; ++i, source += DOWN * pitch)
+      if ((ACROSS % LANES == 0 || byte < ROW_BYTES) && (ROWS % DOWN == 0 || first_row + i * DOWN < ROWS))
+        copy_async(target + i * step, source, first_row < height - i * DOWN ? bytes : 0);
   }
 }
 

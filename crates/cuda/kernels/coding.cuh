@@ -10,7 +10,7 @@ struct TokenCoding {
   // `below` and `above` are how far the token reaches either side of zero.
   DEVICE TokenCoding(float below, float above) {
     scale = larger((above + below) * (1.f / 255), SMALLEST_NORMAL);
-    const float inverse = __frcp_rn(scale);
+    const float inverse = __fdividef(1, scale);
     zero = rintf(below * inverse), gain = inverse * (1.f / 255), offset = zero * (1.f / 255);
   }
   // In the low byte.

@@ -19,11 +19,11 @@ template <bool STREAMED, int WORDS> DEVICE void load_words(u32 (&words)[WORDS], 
 }
 
 // Reads from `column` on. What lies past `width` is not read, and has some value of the row.
-// WHOLE rows start on 16 bytes and are made of whole pieces.
+// WHOLE rows start on 16 bytes and are made of whole pieces. If every piece is known to exist, their width may be -1.
 template <bool WHOLE, bool STREAMED, class T> DEVICE void load_piece(Piece& piece, const T* row, int column, int width) {
   if constexpr (WHOLE) {
     alignas(16) u32 words[2 * sizeof(T)];
-    load_words<STREAMED>(words, row + (column < width ? column : 0));
+    load_words<STREAMED>(words, row + (width == -1 || column < width ? column : 0));
     EACH_ELEMENT {
       if constexpr (is_half<T>) piece[e] = e % 2 ? unpack_pair<T>(words[e / 2]).y : unpack_pair<T>(words[e / 2]).x;
       else if constexpr (same<T, f32>) piece[e] = __uint_as_float(words[e]);

@@ -12,7 +12,10 @@ enum Ending { None, PerToken, Rotated, Symmetric, Static };
 // In a rotated row, each pair of pieces of four neighbouring threads is one block.
 DEVICE int column_of(int piece) {
   const int lane = threadIdx.x % LANES;
-  return 8 * (ENDING == Rotated ? piece / 2 * 2 * LANES + lane / 4 * 8 + piece % 2 * 4 + lane % 4 : piece * LANES + lane);
+  int first = 8 * (ENDING == Rotated ? lane / 4 * 8 + lane % 4 : lane);
+  // Hiding its bits makes the compiler reach the other pieces by constant offsets.
+  asm("" : "+r"(first));
+  return first + 8 * (ENDING == Rotated ? piece / 2 * 2 * LANES + piece % 2 * 4 : piece * LANES);
 }
 
 // One thread's share of a row. PIECES is 0 for a row that is too long for registers.
@@ -29,7 +32,7 @@ struct Token {
   // 0 for the threads past the last row, which work on a copy of it and store nothing.
   int stored;
 
-  DEVICE int width() const { return FILLED ? LANES * PIECES * 8 : p.width; }
+  DEVICE int width() const { return FILLED ? -1 : p.width; }
   DEVICE bool inside(int piece, int e) const { return FILLED || column_of(piece) + (WHOLE ? 0 : e) < p.width; }
   template <class T> DEVICE void store(T* rows, int i, const Piece& piece) const {
     store_piece<WHOLE>(rows + i64(row) * p.width, column_of(i), stored, piece);
@@ -180,7 +183,7 @@ DEVICE void normalise(const Token& token, Share& x) {
   float centre = 0, total = 0;
   if constexpr (KIND == Layer) {
     EACH_PIECE EACH_ELEMENT if (token.inside(i, e)) centre += x[i][e];
-    centre = sum_across<LANES, 0>(centre) / token.width();
+    centre = sum_across<LANES, 0>(centre) / (FILLED ? LANES * PIECES * 8 : p.width);
   } else if constexpr (KIND == Softmax) {
     centre = -INFINITY;
     EACH_PIECE EACH_ELEMENT if (token.inside(i, e)) centre = larger(centre, x[i][e]);
@@ -192,7 +195,7 @@ DEVICE void normalise(const Token& token, Share& x) {
     if (token.inside(i, e)) total += KIND == Softmax ? value : value * value;
   }
   total = sum_across<LANES, 1>(total);
-  const float inverse = KIND == Softmax ? 1 / total : __frsqrt_rn(total / token.width() + p.epsilon);
+  const float inverse = KIND == Softmax ? 1 / total : rsqrtf(fmaf(total, p.inverse_width, p.epsilon));
   EACH_PIECE EACH_ELEMENT x[i][e] *= inverse;
 }
 

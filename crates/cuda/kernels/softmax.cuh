@@ -50,7 +50,13 @@ struct RunningSoftmax {
   // Takes in scores that are still to be multiplied by a positive factor. Gives how much older sums must shrink.
   DEVICE float2 raise(const Scores& x, float factor) {
     float best[4] = {x[0], x[1], x[2], x[3]}, shrink[2];
-    UNROLL for (int i = 4; i < KEY_TILE / 2; ++i) best[i % 4] = fmaxf(best[i % 4], x[i]);
+#ifdef MAX3
+    UNROLL for (int i = 4; i < KEY_TILE / 2 - 4; i += 8) UNROLL for (int j = 0; j < 4; ++j)
+      best[j] = __int_as_float(max(max(__float_as_int(best[j]), __float_as_int(x[i + j])), __float_as_int(x[i + j + 4])));
+    UNROLL for (int j = 0; j < 4; ++j) best[j] = fmaxf(best[j], x[KEY_TILE / 2 - 4 + j]);
+    if (__any_sync(~0u, !(fminf(fmaxf(best[0], best[1]), fmaxf(best[2], best[3])) >= 0)))
+#endif
+    UNROLL for (int i = 0; i < KEY_TILE / 2; ++i) best[i % 4] = fmaxf(best[i % 4], x[i]);
     UNROLL for (int h = 0; h < 2; ++h) {
       float highest = fmaxf(best[2 * h], best[2 * h + 1]);
       highest = fmaxf(highest, __shfl_xor_sync(~0u, highest, 1));

@@ -47,6 +47,7 @@ impl Launch {
 
     pub fn kernel(&self) -> Kernel {
         let Self { name, constants, fields, .. } = self;
+        let constants = std::env::var(format!("QFUSE_D_{name}")).map_or(String::new(), |all| all.split(',').map(|one| format!("#define {}\n", one.replace(':', " "))).collect()) + constants; // DEV
         let source = format!(
             "#include \"numbers.cuh\"\n#define NAME {name}_kernel\n{constants}struct Params {{\n{fields}}};\n#include \"{name}.cu\"\n"
         );

@@ -204,6 +204,7 @@ impl Lowering<'_> {
             .int("rows", count)
             .int("width", width)
             .int("pieces", pieces)
+            .float("inverse_width", (width as f32).recip())
             .float("epsilon", how.epsilon.0)
             .pointer("fault", &fault());
         let mut terms = rows.terms.into_iter();
