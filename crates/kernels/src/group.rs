@@ -1,7 +1,7 @@
 //! Rows that go through each pass of a kernel together.
 //!
 //! Reducing a row's register to one number is a long chain of shuffles, which for narrow rows takes longer than the
-//! pass itself. A group transposes its registers instead, and has all the numbers at once.
+//! pass itself. A group folds its registers into each other instead, and has all the numbers at once.
 
 use qfuse_simd::{MAX_LANES, Simd, Vector};
 use std::ops::{Index, IndexMut};
@@ -31,10 +31,12 @@ macro_rules! reductions {
                 }
                 let mut square = self.0;
                 square[..S::LANES].copy_from_slice(&self.0[first..][..S::LANES]);
-                Vector::transpose(&mut square);
+                // Each round halves the registers, and the lanes that a row has in them.
                 for distance in [8, 4, 2, 1] {
-                    for lane in 0..if distance < S::LANES { distance } else { 0 } {
-                        square[lane + distance].$fold(&mut square[lane]);
+                    for index in 0..if distance < S::LANES { distance } else { 0 } {
+                        let [mut low, high] = square[index].zip(square[index + distance]);
+                        high.$fold(&mut low);
+                        square[index] = low;
                     }
                 }
                 square[0].store(&mut results[first..][..S::LANES]);
@@ -52,6 +54,7 @@ impl<S: Simd> Partials<S> {
 
     reductions! {
         sums add_into;
+        maxima max_into;
         int_maxima int_max_into;
         uint_maxima uint_max_into;
     }

@@ -4,17 +4,23 @@ use crate::Isa;
 use qfuse_simd::{Simd, Vector, dispatch, sweep};
 use std::f32::consts::LOG2_E;
 
-/// The largest value, in every lane. NaN is passed over; it reaches the total through its own exponential.
+/// Lanes whose largest is the row's. NaN is passed over; it reaches the total through its own exponential.
 #[inline(always)]
-pub(crate) fn peak<S: Simd>(simd: S, row: &[f32]) -> Vector<S> {
+pub(crate) fn partial_peak<S: Simd>(simd: S, row: &[f32]) -> Vector<S> {
     let mut peak = Vector::splat(simd, f32::NEG_INFINITY);
     sweep!(simd, row.len(), |at| at.load_or(row, f32::NEG_INFINITY).max_into(&mut peak));
-    peak.max_across()
+    peak
 }
 
-/// Replaces each value by `exp(value - peak)` and gives their total, in every lane.
+/// The largest value, in every lane.
 #[inline(always)]
-pub(crate) fn exponentiate<S: Simd>(simd: S, row: &mut [f32], peak: Vector<S>) -> Vector<S> {
+pub(crate) fn peak<S: Simd>(simd: S, row: &[f32]) -> Vector<S> {
+    partial_peak(simd, row).max_across()
+}
+
+/// Replaces each value by `exp(value - peak)` and gives lanes that add up to their total.
+#[inline(always)]
+pub(crate) fn partial_exponentials<S: Simd>(simd: S, row: &mut [f32], peak: Vector<S>) -> Vector<S> {
     let mut total = Vector::splat(simd, 0f32);
     sweep!(simd, row.len(), |at| {
         // Subtracting first keeps masks as low as `f32::MIN` finite.
@@ -22,7 +28,13 @@ pub(crate) fn exponentiate<S: Simd>(simd: S, row: &mut [f32], peak: Vector<S>) -
         at.store(row, weight);
         weight.add_into(&mut total);
     });
-    total.sum_across()
+    total
+}
+
+/// The same with the total in every lane.
+#[inline(always)]
+pub(crate) fn exponentiate<S: Simd>(simd: S, row: &mut [f32], peak: Vector<S>) -> Vector<S> {
+    partial_exponentials(simd, row, peak).sum_across()
 }
 
 #[inline(always)]

@@ -56,6 +56,11 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
     }
 
     #[inline(always)]
+    unsafe fn assume() -> Self {
+        Self { extends: false }
+    }
+
+    #[inline(always)]
     fn enter<R>(self, kernel: impl FnOnce() -> R) -> R {
         // SAFETY: the token proves that these features were detected.
         unsafe {
@@ -210,6 +215,13 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
     }
 
     #[inline(always)]
+    fn split(self, a: __m256) -> [__m256; 2] {
+        // SAFETY: the token proves the instruction set.
+        let whole = unsafe { _mm256_floor_ps(a) };
+        [self.sub(a, whole), whole]
+    }
+
+    #[inline(always)]
     fn shift_left(self, a: __m256, bits: u32) -> __m256 {
         // SAFETY: the token proves the instruction set.
         unsafe { float(_mm256_sllv_epi32(int(a), int(self.splat(bits)))) }
@@ -233,6 +245,16 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
         }
     }
 
+    #[inline(always)]
+    fn zip(self, a: __m256, b: __m256) -> [__m256; 2] {
+        // SAFETY: the token proves the instruction set.
+        unsafe {
+            let (low, high) = (_mm256_unpacklo_ps(a, b), _mm256_unpackhi_ps(a, b));
+            [_mm256_permute2f128_ps::<0x20>(low, high), _mm256_permute2f128_ps::<0x31>(low, high)]
+        }
+    }
+
+    /// In half the shuffles that [`Self::zip`] would take.
     #[inline(always)]
     fn transpose(self, rows: &mut [__m256; MAX_LANES]) {
         // SAFETY: the token proves the instruction set.

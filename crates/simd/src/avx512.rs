@@ -1,4 +1,4 @@
-use crate::{Amx, MAX_LANES, Simd, compiled_for, intrinsics};
+use crate::{Amx, Simd, compiled_for, intrinsics};
 use std::arch::x86_64::*;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -80,6 +80,11 @@ impl Simd for Avx512Vnni {
         assert!(self.bf16);
         // SAFETY: detection found the instruction.
         unsafe { instruction(sums, a, b) }
+    }
+
+    #[inline(always)]
+    unsafe fn assume() -> Self {
+        Self { bf16: false, amx: None }
     }
 
     #[inline(always)]
@@ -222,6 +227,13 @@ impl Simd for Avx512Vnni {
         dot_bytes(sums, unsigned, signed) float(_mm512_dpbusd_epi32(int(sums), int(unsigned), int(signed)));
     }
 
+    /// `vscalefps` takes the floor of its exponent itself.
+    #[inline(always)]
+    fn split(self, a: __m512) -> [__m512; 2] {
+        // SAFETY: the token proves the instruction set.
+        [unsafe { _mm512_reduce_ps::<{ _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC }>(a) }, a]
+    }
+
     #[inline(always)]
     fn shift_left(self, a: __m512, bits: u32) -> __m512 {
         // SAFETY: the token proves the instruction set.
@@ -248,19 +260,12 @@ impl Simd for Avx512Vnni {
     }
 
     #[inline(always)]
-    fn transpose(self, rows: &mut [__m512; MAX_LANES]) {
+    fn zip(self, a: __m512, b: __m512) -> [__m512; 2] {
         // SAFETY: the token proves the instruction set.
         unsafe {
             let low = _mm512_setr_epi32(0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
             let high = _mm512_add_epi32(low, _mm512_set1_epi32(8));
-            // Each perfect shuffle moves one bit of the row number into the lane number.
-            for _ in 0..4 {
-                let before = *rows;
-                for i in 0..8 {
-                    rows[2 * i] = _mm512_permutex2var_ps(before[i], low, before[i + 8]);
-                    rows[2 * i + 1] = _mm512_permutex2var_ps(before[i], high, before[i + 8]);
-                }
-            }
+            [_mm512_permutex2var_ps(a, low, b), _mm512_permutex2var_ps(a, high, b)]
         }
     }
 }

@@ -48,7 +48,13 @@ pub trait Simd: Copy + Send + Sync {
     /// Whether some processors with this instruction set have [`Self::dot_bf16`] as one instruction.
     const MAY_DOT_BF16: bool = false;
 
-    /// Whether this one does.
+    /// A token that claims no extension.
+    ///
+    /// # Safety
+    /// Detection must have made a token of this type.
+    unsafe fn assume() -> Self;
+
+    /// Whether this processor has [`Self::dot_bf16`] as one instruction.
     fn dots_bf16(self) -> bool {
         false
     }
@@ -119,6 +125,12 @@ pub trait Simd: Copy + Send + Sync {
     fn round(self, a: Self::Register) -> Self::Register;
     /// `a * 2^n` for whole `n` up to 127. Below -126 the result may be flushed to zero.
     fn scale(self, a: Self::Register, n: Self::Register) -> Self::Register;
+    /// The fraction of a finite `a`, from 0 to 1, and what [`Self::scale`] takes for the rest of it.
+    #[inline(always)]
+    fn split(self, a: Self::Register) -> [Self::Register; 2] {
+        let whole = self.round(self.sub(a, self.splat(0.5f32.to_bits())));
+        [self.sub(a, whole), whole]
+    }
     /// `if a < b { then } else { otherwise }`
     fn select_less(
         self,
@@ -167,8 +179,19 @@ pub trait Simd: Copy + Send + Sync {
 
     /// Swaps lane `i` with lane `i ^ distance`, for a power of two below `LANES`.
     fn swap_lanes(self, a: Self::Register, distance: usize) -> Self::Register;
+    /// The lanes of `a` and `b` in turn.
+    fn zip(self, a: Self::Register, b: Self::Register) -> [Self::Register; 2];
     /// Transposes the square that the first `LANES` registers make.
-    fn transpose(self, rows: &mut [Self::Register; MAX_LANES]);
+    #[inline(always)]
+    fn transpose(self, rows: &mut [Self::Register; MAX_LANES]) {
+        // Each perfect shuffle moves one bit of the row number into the lane number.
+        for _ in 0..Self::LANES.ilog2() {
+            let before = *rows;
+            for i in 0..Self::LANES / 2 {
+                [rows[2 * i], rows[2 * i + 1]] = self.zip(before[i], before[i + Self::LANES / 2]);
+            }
+        }
+    }
 }
 
 /// Implements methods of [`Simd`] that are each one expression of intrinsics.

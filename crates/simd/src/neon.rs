@@ -1,4 +1,4 @@
-use crate::{MAX_LANES, Simd, compiled_for, intrinsics};
+use crate::{Simd, compiled_for, intrinsics};
 use bytemuck::{Pod, cast};
 use std::arch::{aarch64::*, asm, is_aarch64_feature_detected};
 
@@ -64,6 +64,11 @@ impl<const I8MM: bool> Simd for Neon<I8MM> {
     #[inline(always)]
     fn extended(self) -> Option<Neon<true>> {
         self.extends.then_some(Neon { extends: false })
+    }
+
+    #[inline(always)]
+    unsafe fn assume() -> Self {
+        Self { extends: false }
     }
 
     #[inline(always)]
@@ -188,13 +193,8 @@ impl<const I8MM: bool> Simd for Neon<I8MM> {
     }
 
     #[inline(always)]
-    fn transpose(self, rows: &mut [float32x4_t; MAX_LANES]) {
-        // Each perfect shuffle moves one bit of the row number into the lane number.
-        for _ in 0..2 {
-            let [a, b, c, d, ..] = *rows;
-            // SAFETY: the token proves the instruction set.
-            let shuffled = unsafe { [vzip1q_f32(a, c), vzip2q_f32(a, c), vzip1q_f32(b, d), vzip2q_f32(b, d)] };
-            rows[..4].copy_from_slice(&shuffled);
-        }
+    fn zip(self, a: float32x4_t, b: float32x4_t) -> [float32x4_t; 2] {
+        // SAFETY: the token proves the instruction set.
+        unsafe { [vzip1q_f32(a, b), vzip2q_f32(a, b)] }
     }
 }

@@ -1,4 +1,4 @@
-use crate::{MAX_LANES, Simd};
+use crate::Simd;
 use bytemuck::cast;
 use qfuse_scalar::f16;
 use std::array::from_fn;
@@ -38,6 +38,11 @@ impl Simd for Portable {
     const REGISTERS: usize = 16;
     const FUSES: bool = false;
     const DOTS_BYTES: bool = false;
+
+    #[inline(always)]
+    unsafe fn assume() -> Self {
+        Self
+    }
 
     #[inline(never)]
     fn enter<R>(self, kernel: impl FnOnce() -> R) -> R {
@@ -125,10 +130,7 @@ impl Simd for Portable {
     }
 
     #[inline(always)]
-    fn transpose(self, rows: &mut [Register; MAX_LANES]) {
-        let before = *rows;
-        for (row, register) in rows.iter_mut().take(LANES).enumerate() {
-            *register = from_fn(|lane| before[lane][row]);
-        }
+    fn zip(self, a: Register, b: Register) -> [Register; 2] {
+        [[a[0], b[0], a[1], b[1]], [a[2], b[2], a[3], b[3]]]
     }
 }

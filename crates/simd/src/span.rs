@@ -129,20 +129,23 @@ impl<S: Simd, const N: usize> Span<S, N> {
     }
 
     /// Stores `i32` lanes as bytes, saturated to `i8` if `signed`, and otherwise to `u8`.
+    /// Gives a register that starts with those bytes and is zero after them, if the span's registers are whole.
     #[inline(always)]
-    pub fn store_saturated(self, row: &mut [u8], vector: Vector<S, N>, signed: bool) {
+    pub fn store_saturated(self, row: &mut [u8], vector: Vector<S, N>, signed: bool) -> Vector<S> {
         let bytes: &mut [u8] = self.of_mut(row);
-        let register = |index: usize| vector.registers[index % N];
+        let register = |index: usize| if index < N { vector.registers[index] } else { self.simd.splat(0) };
         let narrow = self.simd.narrow([register(0), register(1), register(2), register(3)], signed);
         if N == 4
             && self.streams
             && let Ok(words) = try_cast_slice_mut(bytes)
         {
-            return self.put(narrow, words);
+            self.put(narrow, words);
+        } else {
+            let mut words = [0; MAX_LANES];
+            self.simd.store(narrow, &mut words);
+            bytes.copy_from_slice(&cast_slice(&words)[..bytes.len()]);
         }
-        let mut words = [0; MAX_LANES];
-        self.simd.store(narrow, &mut words);
-        bytes.copy_from_slice(&cast_slice(&words)[..bytes.len()]);
+        Vector { registers: [narrow] }
     }
 
     /// Stores the low byte of each lane.
@@ -181,6 +184,6 @@ impl<S: Simd, const N: usize> Span<S, N> {
     /// Repeats one register to this span's width.
     #[inline(always)]
     pub fn repeat(self, vector: Vector<S>) -> Vector<S, N> {
-        Vector { simd: self.simd, registers: [vector.registers[0]; N] }
+        Vector { registers: [vector.registers[0]; N] }
     }
 }

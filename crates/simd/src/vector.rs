@@ -1,11 +1,10 @@
 use crate::{MAX_LANES, Simd};
-use bytemuck::{Pod, cast, cast_slice, cast_slice_mut};
+use bytemuck::{Pod, cast, must_cast_slice, must_cast_slice_mut};
 use std::ops;
 
 /// `N` registers that move together. Several at a time hide the latency of long chains of operations.
 #[derive(Clone, Copy)]
 pub struct Vector<S: Simd, const N: usize = 1> {
-    pub(crate) simd: S,
     pub(crate) registers: [S::Register; N],
 }
 
@@ -39,9 +38,9 @@ macro_rules! lifted {
         #[doc = concat!("[`Simd::", stringify!($name), "`] on every register.")]
         #[inline(always)]
         $visibility fn $name(mut self, $($argument: $Type),*) -> Self {
-            $(let $argument = $argument.vector(self.simd);)*
+            $(let $argument = $argument.vector(self.simd());)*
             for index in 0..N {
-                self.registers[index] = self.simd.$name(self.registers[index], $($argument.registers[index]),*);
+                self.registers[index] = self.simd().$name(self.registers[index], $($argument.registers[index]),*);
             }
             self
         }
@@ -67,9 +66,9 @@ macro_rules! reductions {
         pub fn $fold(self, total: &mut Vector<S>) {
             let mut folded = self.registers[0];
             for index in 1..N {
-                folded = self.simd.$operation(folded, self.registers[index]);
+                folded = self.simd().$operation(folded, self.registers[index]);
             }
-            total.registers[0] = self.simd.$operation(total.registers[0], folded);
+            total.registers[0] = self.simd().$operation(total.registers[0], folded);
         }
 
         #[doc = concat!("Puts into every lane the [`Simd::", stringify!($operation), "`] of all its register's lanes.")]
@@ -77,8 +76,9 @@ macro_rules! reductions {
         pub fn $across(mut self) -> Self {
             for distance in [8, 4, 2, 1] {
                 if distance < S::LANES {
-                    for register in &mut self.registers {
-                        *register = self.simd.$operation(*register, self.simd.swap_lanes(*register, distance));
+                    let simd = self.simd();
+for register in &mut self.registers {
+*register = simd.$operation(*register, simd.swap_lanes(*register, distance));
                     }
                 }
             }
@@ -88,10 +88,17 @@ macro_rules! reductions {
 }
 
 impl<S: Simd, const N: usize> Vector<S, N> {
+    /// A vector is itself the proof of its instruction set. Holding a token would double its size.
+    #[inline(always)]
+    pub(crate) fn simd(self) -> S {
+        // SAFETY: no vector is made without a token.
+        unsafe { S::assume() }
+    }
+
     /// The same 32-bit value in every lane.
     #[inline(always)]
     pub fn splat(simd: S, value: impl Pod) -> Self {
-        Self { simd, registers: [simd.splat(cast(value)); N] }
+        Self { registers: [simd.splat(cast(value)); N] }
     }
 
     lifted! {
@@ -106,7 +113,6 @@ impl<S: Simd, const N: usize> Vector<S, N> {
         pub to_float();
         pub(crate) to_f16();
         pub(crate) widen_f16();
-        pub dot_bf16(a: impl Operand<S, N>, b: impl Operand<S, N>);
         pub int_add(other: impl Operand<S, N>);
         pub int_mul(other: impl Operand<S, N>);
         pub int_max(other: impl Operand<S, N>);
@@ -127,25 +133,27 @@ impl<S: Simd, const N: usize> Vector<S, N> {
     /// [`Self::add_into`] for the squares of the lanes.
     #[inline(always)]
     pub fn add_squares_into(self, total: &mut Vector<S>) {
-        let mut folded = self.simd.mul(self.registers[0], self.registers[0]);
+        let mut folded = self.simd().mul(self.registers[0], self.registers[0]);
         for index in 1..N {
-            folded = self.simd.mul_add(self.registers[index], self.registers[index], folded);
+            folded = self.simd().mul_add(self.registers[index], self.registers[index], folded);
         }
-        total.registers[0] = self.simd.add(total.registers[0], folded);
+        total.registers[0] = self.simd().add(total.registers[0], folded);
     }
 
     #[inline(always)]
     pub fn shift_left(mut self, bits: u32) -> Self {
+        let simd = self.simd();
         for register in &mut self.registers {
-            *register = self.simd.shift_left(*register, bits);
+            *register = simd.shift_left(*register, bits);
         }
         self
     }
 
     #[inline(always)]
     pub fn shift_right(mut self, bits: u32) -> Self {
+        let simd = self.simd();
         for register in &mut self.registers {
-            *register = self.simd.shift_right(*register, bits);
+            *register = simd.shift_right(*register, bits);
         }
         self
     }
@@ -158,19 +166,19 @@ impl<S: Simd, const N: usize> Vector<S, N> {
     /// The larger of this and `bound`. NaN stays NaN.
     #[inline(always)]
     pub fn at_least(self, bound: f32) -> Self {
-        Self::splat(self.simd, bound).max(self)
+        Self::splat(self.simd(), bound).max(self)
     }
 
     /// The smaller of this and `bound`. NaN stays NaN.
     #[inline(always)]
     pub fn at_most(self, bound: f32) -> Self {
-        Self::splat(self.simd, bound).min(self)
+        Self::splat(self.simd(), bound).min(self)
     }
 
     /// `numerator / self`
     #[inline(always)]
     pub fn under(self, numerator: f32) -> Self {
-        Self::splat(self.simd, numerator) / self
+        Self::splat(self.simd(), numerator) / self
     }
 }
 
@@ -178,19 +186,32 @@ impl<S: Simd> Vector<S> {
     /// Loads up to one register of 32-bit values. Missing lanes are zero.
     #[inline(always)]
     pub fn load<T: Pod>(simd: S, values: &[T]) -> Self {
-        Self { simd, registers: [simd.load(cast_slice(values), simd.splat(0))] }
+        Self { registers: [simd.load(must_cast_slice(values), simd.splat(0))] }
     }
 
     /// Stores as many lanes as fit.
     #[inline(always)]
     pub fn store<T: Pod>(self, values: &mut [T]) {
-        self.simd.store(self.registers[0], cast_slice_mut(values));
+        self.simd().store(self.registers[0], must_cast_slice_mut(values));
+    }
+
+    /// [`Simd::dot_bf16`], which only `simd` itself knows the processor to have.
+    #[inline(always)]
+    pub fn dot_bf16(self, simd: S, a: u32, b: Self) -> Self {
+        Self { registers: [simd.dot_bf16(self.registers[0], simd.splat(a), b.registers[0])] }
     }
 
     /// Swaps lane `i` with lane `i ^ distance`.
     #[inline(always)]
     pub fn swap_lanes(self, distance: usize) -> Self {
-        Self { registers: [self.simd.swap_lanes(self.registers[0], distance)], ..self }
+        Self { registers: [self.simd().swap_lanes(self.registers[0], distance)] }
+    }
+
+    /// [`Simd::zip`]
+    #[inline(always)]
+    pub fn zip(self, other: Self) -> [Self; 2] {
+        let [low, high] = self.simd().zip(self.registers[0], other.registers[0]);
+        [Self { registers: [low] }, Self { registers: [high] }]
     }
 
     /// The first lane, read as `T`.
@@ -208,7 +229,7 @@ impl<S: Simd> Vector<S> {
         for index in 0..S::LANES {
             registers[index] = rows[index].registers[0];
         }
-        rows[0].simd.transpose(&mut registers);
+        rows[0].simd().transpose(&mut registers);
         for index in 0..S::LANES {
             rows[index].registers[0] = registers[index];
         }

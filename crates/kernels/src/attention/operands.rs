@@ -3,7 +3,10 @@
 use super::tiled::{Scheme, Tiled};
 use crate::gemm::{Cell, Layout, Packed};
 use crate::{Buffer, Matrix};
-use qfuse_simd::{MAX_LANES, Simd, Vector, sweep};
+use qfuse_simd::{MAX_LANES, Simd, Span, Vector, outline, sweep};
+
+/// Adding this rounds a small float and leaves the integer in its low bits.
+const ROUNDER: f32 = (3 << 22) as f32;
 
 #[derive(Default)]
 pub(super) struct Scratch {
@@ -54,8 +57,8 @@ impl Tiled<'_> {
         }
         let strip = scratch.strip.take::<f32>(depth.max(count).next_multiple_of(MAX_LANES) * S::LANES);
         for (index, chosen) in visible.chunks(S::LANES).enumerate() {
-            transpose_keys(simd, keys, chosen, mean, strip);
-            packer.add_strip(simd, index, strip);
+            let peaks = outline!(simd, transpose_keys(simd, keys, chosen, mean, strip));
+            packer.add_strip(simd, index, strip, peaks);
         }
         let keys = packer.finish();
 
@@ -65,10 +68,8 @@ impl Tiled<'_> {
             packer.scales.iter_mut().enumerate().for_each(|(channel, scale)| *scale = coded.channel_scales.at(channel));
         }
         for index in 0..layout.columns.div_ceil(S::LANES) {
-            for (&key, step) in visible.iter().zip(strip.chunks_exact_mut(S::LANES)) {
-                Vector::load(simd, &self.values.row(key)[index * S::LANES..]).store(step);
-            }
-            packer.add_strip(simd, index, strip);
+            let peaks = outline!(simd, gather_values(simd, self.values, visible, index * S::LANES, strip));
+            packer.add_strip(simd, index, strip, peaks);
         }
         Operands { keys, values: packer.finish() }
     }
@@ -86,23 +87,62 @@ fn mean_row<S: Simd>(simd: S, matrix: Matrix<f32>, rows: &[usize], mean: &mut [f
 }
 
 /// Writes up to one register's worth of keys, less their mean, as a register for each channel.
+/// Gives each key's largest magnitude.
 #[inline(always)]
-fn transpose_keys<S: Simd>(simd: S, keys: Matrix<f32>, chosen: &[usize], mean: &[f32], strip: &mut [f32]) {
-    for channel in (0..keys.columns).step_by(S::LANES) {
-        let mean = Vector::load(simd, &mean[channel..]);
+fn transpose_keys<S: Simd>(simd: S, keys: Matrix<f32>, chosen: &[usize], mean: &[f32], strip: &mut [f32]) -> Vector<S> {
+    // The mean stands in for missing keys, which makes them zero.
+    let mut rows = [mean; MAX_LANES];
+    rows.iter_mut().zip(chosen).for_each(|(row, &key)| *row = keys.row(key));
+    let mut peaks = Vector::splat(simd, 0f32);
+    for (channel, steps) in (0..mean.len()).step_by(S::LANES).zip(strip.chunks_exact_mut(S::LANES * S::LANES)) {
         let mut square = [Vector::splat(simd, 0); MAX_LANES];
-        for (lane, register) in square.iter_mut().enumerate().take(S::LANES) {
-            if let Some(&key) = chosen.get(lane) {
-                *register = Vector::load(simd, &keys.row(key)[channel..]) - mean;
+        with_span!(simd, channel, mean.len(), |at| {
+            for lane in 0..S::LANES {
+                square[lane] = at.load(rows[lane]) - at.load(mean);
             }
-        }
+        });
         Vector::transpose(&mut square);
-        let steps = &mut strip[channel * S::LANES..][..S::LANES * S::LANES];
         for lane in 0..S::LANES {
             square[lane].store(&mut steps[lane * S::LANES..]);
+            square[lane].abs().int_max_into(&mut peaks);
         }
     }
+    peaks
 }
+
+/// Writes a register of channels, from `first` on, for each visible key. Gives each channel's largest magnitude.
+#[inline(always)]
+fn gather_values<S: Simd>(
+    simd: S,
+    values: Matrix<f32>,
+    visible: &[usize],
+    first: usize,
+    strip: &mut [f32],
+) -> Vector<S> {
+    let mut peaks = Vector::splat(simd, 0f32);
+    with_span!(simd, first, values.columns, |at| {
+        for (&key, step) in visible.iter().zip(strip.chunks_exact_mut(S::LANES)) {
+            let channels = at.load(values.row(key));
+            channels.store(step);
+            channels.abs().int_max_into(&mut peaks);
+        }
+    });
+    peaks
+}
+
+/// Runs `$body` on the register of a row that begins at `$start`, in a copy without masks if it is whole.
+macro_rules! with_span {
+    ($simd:expr, $start:expr, $length:expr, |$at:ident| $body:expr) => {
+        if $start + S::LANES <= $length {
+            let $at = Span::<S, 1>::new($simd, $start, S::LANES);
+            $body
+        } else {
+            let $at = Span::<S, 1>::new($simd, $start, $length - $start);
+            $body
+        }
+    };
+}
+use with_span;
 
 struct Packer<'a> {
     layout: Layout,
@@ -121,8 +161,9 @@ impl<'a> Packer<'a> {
     }
 
     /// `floats` holds a register for each position along the summed axis, and has room up to a multiple of four.
+    /// `peaks` has the largest magnitude in each lane.
     #[inline(always)]
-    fn add_strip<S: Simd>(&mut self, simd: S, index: usize, floats: &mut [f32]) {
+    fn add_strip<S: Simd>(&mut self, simd: S, index: usize, floats: &[f32], peaks: Vector<S>) {
         let (depth, size) = (self.layout.depth, self.layout.strip_cells());
         let cells = &mut self.cells[index * size..][..size];
         match self.layout.cell {
@@ -138,19 +179,17 @@ impl<'a> Packer<'a> {
             Cell::Bytes => {
                 let mut scale = Vector::splat(simd, 1f32);
                 if self.zero.is_none() {
-                    scale = Vector::splat(simd, 0f32);
-                    sweep!(simd, depth * S::LANES, |at| at.load(floats).abs().int_max_into(&mut scale));
-                    scale = (scale * (1.0 / 127.0)).at_least(f32::MIN_POSITIVE);
+                    scale = (peaks * (1.0 / 127.0)).at_least(f32::MIN_POSITIVE);
                     scale.store(&mut self.scales[index * S::LANES..]);
                 }
-                let (inverse, zero) = (scale.under(1.0), self.zero.unwrap_or(0) as f32);
+                let (inverse, zero) = (scale.under(1.0), self.zero.unwrap_or(0) as f32 + ROUNDER);
                 interleave::<S, 4>(
                     simd,
                     depth,
                     floats,
                     cells,
                     #[inline(always)]
-                    |values| values.mul_add(inverse, zero).to_int().and(0xff),
+                    |values| values.mul_add(inverse, zero).and(0xff),
                 );
                 Layout::sum_columns(simd, cells);
             }
@@ -184,11 +223,15 @@ fn interleave<S: Simd, const PARTS: usize>(
     narrow: impl Fn(Vector<S>) -> Vector<S>,
 ) {
     let (bits, steps) = (32 / PARTS, floats.chunks_exact(PARTS * S::LANES).zip(cells.chunks_exact_mut(S::LANES)));
-    for (step, (parts, out)) in steps.take(depth.div_ceil(PARTS)).enumerate() {
+    for (parts, out) in steps.take(depth.div_ceil(PARTS)) {
         let mut cell = Vector::splat(simd, 0);
         for part in 0..PARTS {
             cell = cell.xor(narrow(Vector::load(simd, &parts[part * S::LANES..])).shift_left((bits * part) as u32));
         }
-        cell.and(u32::MAX >> (bits * (PARTS * (step + 1)).saturating_sub(depth))).store(out);
+        cell.store(out);
+    }
+    if !depth.is_multiple_of(PARTS) {
+        let last = &mut cells[depth / PARTS * S::LANES..][..S::LANES];
+        Vector::load(simd, last).and(u32::MAX >> (bits * (PARTS - depth % PARTS))).store(last);
     }
 }

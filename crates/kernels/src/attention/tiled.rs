@@ -192,7 +192,7 @@ impl Tiled<'_> {
         }
 
         let streams = 4 * (keys.packed.cells.len() + values.packed.cells.len()) > CACHED_OPERAND_BYTES;
-        let fewest = if cell == Cell::Bytes { simd.block_height().max(ROW_GRAIN) } else { ROW_GRAIN };
+        let fewest = if cell == Cell::Bytes { simd.block_height().max(S::LANES).max(ROW_GRAIN) } else { ROW_GRAIN };
         let fitting = (SCORE_BYTES / (4 * full_width)).clamp(fewest, MOST_QUERIES);
         let block = if streams { MOST_QUERIES } else { 1 << fitting.ilog2() };
         let stride = (4 / cell as usize * (depth.max(full_width) + 1)).next_multiple_of(64);

@@ -2,7 +2,8 @@
 
 use super::Plane;
 use super::tiled::{Rows, Scheme, Tiled};
-use crate::softmax::{exponentiate, peak};
+use crate::group::{MOST_ROWS, Partials};
+use crate::softmax::{partial_exponentials, partial_peak};
 use crate::{Isa, codes, elementwise::Domain};
 use qfuse_scalar::{Bend, Code, Unary};
 use qfuse_simd::{Simd, Vector, sweep};
@@ -42,27 +43,33 @@ impl Tiled<'_> {
         rows: &mut Rows,
     ) {
         let width = keys.len().next_multiple_of(S::LANES);
-        // All the peaks come first, so that their long chains of shuffles overlap.
-        for (row, scores) in scores.chunks_exact(width).enumerate() {
-            rows.scales[row] = peak(simd, scores).first();
-        }
-        for (row, scores) in scores.chunks_exact_mut(width).enumerate() {
-            let peak = Vector::splat(simd, rows.scales[row]);
-            let scale = match &self.scheme {
-                Scheme::Float => exponentiate(simd, scores, peak).under(1.0).first::<f32>(),
-                Scheme::Int8 => int8_weights(simd, scores, peak, rows.codes(row, width)).under(1.0).first(),
-                Scheme::Coded(coded) => {
-                    let total = exponentiate(simd, scores, peak).first::<f32>();
-                    coded.rounding.apply(simd, isa, first + row, keys, scores, total)
-                }
-            };
-            rows.scales[row] = scale;
-            if self.zero_undefined_rows && scale.is_nan() {
-                scores.fill(0.0);
-                rows.scales[row] = 0.0;
+        for (group, scores) in scores.chunks_mut(MOST_ROWS * width).enumerate() {
+            let (start, count) = (group * MOST_ROWS, scores.len() / width);
+            let mut partials = Partials::new(simd, f32::NEG_INFINITY);
+            for (row, scores) in scores.chunks_exact(width).enumerate() {
+                partials[row] = partial_peak(simd, scores);
             }
-            if let Scheme::Coded(coded) = &self.scheme {
-                rows.narrow(simd, row, &scores[..keys.len()], coded.zeros[3]);
+            let peaks = partials.maxima(count);
+            for (row, scores) in scores.chunks_exact_mut(width).enumerate() {
+                partials[row] = match self.scheme {
+                    Scheme::Int8 => int8_weights(simd, scores, peaks[row], rows.codes(start + row, width)),
+                    _ => partial_exponentials(simd, scores, Vector::splat(simd, peaks[row])),
+                };
+            }
+            let totals = partials.sums(count);
+            let scales = &mut rows.scales[start..][..MOST_ROWS];
+            sweep!(simd, MOST_ROWS, |at| at.store(scales, at.load(&totals).under(1.0)));
+            for (row, (scores, &total)) in (start..).zip(scores.chunks_exact_mut(width).zip(&totals)) {
+                if let Scheme::Coded(coded) = &self.scheme {
+                    rows.scales[row] = coded.rounding.apply(simd, isa, first + row, keys, scores, total);
+                }
+                if self.zero_undefined_rows && rows.scales[row].is_nan() {
+                    scores.fill(0.0);
+                    rows.scales[row] = 0.0;
+                }
+                if let Scheme::Coded(coded) = &self.scheme {
+                    rows.narrow(simd, row, &scores[..keys.len()], coded.zeros[3]);
+                }
             }
         }
     }
@@ -97,16 +104,19 @@ impl Rounding<'_> {
     }
 }
 
-/// Writes `round(255 · exp(score - peak))` and gives the total of these codes, or NaN if any score was.
+/// Writes `round(255 · exp(score - peak))` and gives partial totals of these codes, with NaN if any score was.
 #[inline(always)]
-fn int8_weights<S: Simd>(simd: S, scores: &[f32], peak: Vector<S>, codes: &mut [u8]) -> Vector<S> {
-    // Adding this rounds a small float and leaves the integer in its low bits.
-    const ROUNDER: f32 = (1 << 23) as f32;
-    let mut total = Vector::splat(simd, 0f32);
+fn int8_weights<S: Simd>(simd: S, scores: &mut [f32], mut peak: f32, codes: &mut [u8]) -> Vector<S> {
+    // Up to here the peak can be taken off after the change of base, which saves a step, and still cancel.
+    if peak.abs() > 256.0 {
+        sweep!(simd, scores.len(), |at| at.store(scores, at.load(scores) - peak));
+        peak = 0.0;
+    }
+    let (offset, [mut total, mut unrounded]) = (LOG2_255 - peak * LOG2_E, [Vector::splat(simd, 0); 2]);
     sweep!(simd, scores.len(), |at| {
-        let shifted = (at.load(scores) - at.repeat(peak)).mul_add(LOG2_E, LOG2_255).coarse_exp2() + ROUNDER;
-        at.store_bytes(codes, shifted);
-        (shifted - ROUNDER).add_into(&mut total);
+        let weights = at.load(scores).mul_add(LOG2_E, offset).coarse_exp2();
+        total = total.dot_bytes(at.store_saturated(codes, weights.to_int(), false), 0x0101_0101);
+        weights.add_into(&mut unrounded);
     });
-    total.sum_across()
+    unrounded.mul_add(0.0, total.to_float())
 }

@@ -296,7 +296,7 @@ impl Panel {
                     let sum = sums[r][c];
                     sums[r][c] = match CELL {
                         BYTES => sum.dot_offset_bytes(cell, weights[c]),
-                        HALVES => sum.dot_bf16(cell, weights[c]),
+                        HALVES => sum.dot_bf16(simd, cell, weights[c]),
                         _ => weights[c].mul_add(cell, sum),
                     };
                 });
