@@ -15,7 +15,8 @@ pub struct MachineArgs {
     /// Threads to use [default: as many as the process may run]
     #[arg(long, value_name = "N")]
     threads: Option<NonZero<usize>>,
-    /// Instruction set: avx512-vnni, avx2 or portable [default: the best that the processor has]
+    /// Instruction set: amx, avx512-vnni, avx-vnni, avx2, neon-i8mm, neon-dotprod or portable
+    /// [default: the best that the processor has]
     #[arg(long, value_name = "NAME")]
     isa: Option<String>,
     /// Where the model runs. cuda-portable keeps to the kernels that every GPU from Ampere on has

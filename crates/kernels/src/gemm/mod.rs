@@ -15,7 +15,7 @@ use crate::{Isa, Matrix, MatrixMut};
 use bytemuck::cast_slice;
 use qfuse_simd::{Simd, dispatch};
 use std::ops::Range;
-use tile::Panel;
+use tile::{FEW_ROWS, Panel};
 
 /// Blocks of columns that start at a multiple of this are made of whole tiles on every instruction set.
 pub const COLUMN_GRAIN: usize = 48;
@@ -96,8 +96,7 @@ pub(crate) fn multiply_with<S: Simd>(
     assert!(cell == layout.cell && first + left.columns <= layout.depth);
     let is_blocked = cell == Cell::Float && steps > FLOAT_DEPTH_BLOCK && !epilogue.accumulate;
     let block = if is_blocked { steps.div_ceil(steps.div_ceil(FLOAT_DEPTH_BLOCK)) } else { steps };
-    // With 16 registers, three strips of bytes would spill a sum.
-    let widest = if cell == Cell::Bytes && S::REGISTERS < 32 { 2 } else { 3 };
+    let widest = if S::REGISTERS < 32 && left.rows > FEW_ROWS { 2 } else { 3 };
     #[cfg(target_arch = "x86_64")]
     // SAFETY: only this function holds tiles, and it does not call itself.
     let mut tiles = unsafe { amx::tiles_for(simd, cell, left.rows, steps, columns.len()) };

@@ -9,6 +9,9 @@ const FLOAT: u8 = Cell::Float as u8;
 const HALVES: u8 = Cell::Halves as u8;
 const BYTES: u8 = Cell::Bytes as u8;
 
+/// With 16 registers, only this many rows take three strips at a time. More would spill a sum.
+pub(super) const FEW_ROWS: usize = 2;
+
 /// Sums that the panel starts from, with a row for each of its own. `first` is null where there are none.
 #[derive(Clone, Copy)]
 pub(super) struct Seeds {
@@ -54,11 +57,12 @@ fn checked<T>(values: Option<&[T]>, range: Range<usize>) -> *const T {
 }
 
 /// The rows of a whole tile. Without a byte dot product, widening the operands takes registers from it.
-const fn tile_height<S: Simd>(cell: u8) -> usize {
+const fn tile_height<S: Simd>(cell: u8, strips: usize) -> usize {
     match S::REGISTERS {
         32.. => 8,
-        _ if cell == BYTES && S::DOTS_BYTES => 6,
-        _ => 4,
+        _ if strips == 3 => FEW_ROWS,
+        _ if cell == BYTES && !S::DOTS_BYTES => 4,
+        _ => 6,
     }
 }
 
@@ -146,35 +150,34 @@ impl Panel {
         match self.columns.div_ceil(S::LANES) {
             1 => self.by_height::<S, BYTES, 1>(simd, rows),
             2 => self.by_height::<S, BYTES, 2>(simd, rows),
-            3 if const { S::REGISTERS >= 32 } => self.by_height::<S, BYTES, 3>(simd, rows),
+            3 => self.by_height::<S, BYTES, 3>(simd, rows),
             _ => unreachable!("no tile fits this panel"),
         }
     }
 
-    /// Covers `rows` with tiles of full height and one shorter tile.
+    /// Covers `rows` with tiles of full height, and the rest with shorter ones.
     #[inline(always)]
-    fn by_height<S: Simd, const CELL: u8, const C: usize>(&self, simd: S, rows: Range<usize>) {
-        let height = const { tile_height::<S>(CELL) };
-        macro_rules! tiles {
-            ($height:expr, $rows:expr; $($R:literal)*) => {
-                match $height {
-                    $($R if const { $R <= tile_height::<S>(CELL) } => outline!(simd, self.tiles::<S, CELL, $R, C>(simd, $rows)),)*
-                    _ => {}
-                }
+    fn by_height<S: Simd, const CELL: u8, const C: usize>(&self, simd: S, mut rows: Range<usize>) {
+        let full = const { tile_height::<S>(CELL, C) };
+        while !rows.is_empty() {
+            // Where tiles are narrow, two rows have too few sums to hide a product's latency. Seven or eight are halved.
+            let halved = full == 6 && rows.len() > full && matches!(rows.len() % full, 1 | 2);
+            let (height, count) = match rows.len() / full - usize::from(halved) {
+                0 => (if halved { 4 } else { rows.len() }, 1),
+                whole => (full, whole),
             };
+            let here = rows.start..rows.start + height * count;
+            rows.start = here.end;
+            macro_rules! tiles {
+                ($($R:literal)*) => {
+                    match height {
+                        $($R if const { $R <= tile_height::<S>(CELL, C) } => outline!(simd, self.tiles::<S, CELL, $R, C>(simd, here)),)*
+                        _ => unreachable!("no tile is that tall"),
+                    }
+                };
+            }
+            tiles!(1 2 3 4 5 6 7 8);
         }
-        let mut whole = rows.end - rows.len() % height;
-        // Two rows have too few sums to hide the latency of a product, so they share with the last whole tile.
-        let shares = height == 6 && rows.len() > height && matches!(rows.end - whole, 1 | 2);
-        whole -= if shares { height } else { 0 };
-        if whole > rows.start {
-            tiles!(height, rows.start..whole; 4 6 8);
-        }
-        if shares {
-            tiles!(4, whole..whole + 4; 4);
-            whole += 4;
-        }
-        tiles!(rows.end - whole, whole..rows.end; 1 2 3 4 5 6 7);
     }
 
     #[inline(always)]

@@ -135,6 +135,18 @@ fn static_scales_round_the_probabilities_after_normalising() {
 }
 
 #[test]
+fn int8_takes_scores_far_from_zero_and_keeps_nan_in_its_row() {
+    on_every_isa(|isa, random| {
+        let mut case = Case::new(random, [37, 130, 64, 20], 37);
+        for (row, mask) in case.mask.chunks_mut(130).enumerate() {
+            mask.iter_mut().for_each(|mask| *mask += [0.0, -200.0, 3000.0][row % 3]);
+        }
+        case.mask[20 * 130 + 3] = f32::NAN;
+        assert_close(&case.run(isa, Products::Int8, false), &case.reference(|_, _, x| x), 0.05, isa);
+    });
+}
+
+#[test]
 fn hidden_keys_do_not_touch_int8_results() {
     on_every_isa(|isa, random| {
         let mut case = Case::new(random, [6, 40, 8, 8], 1);

@@ -8,7 +8,7 @@ const COLUMNS: [usize; 7] = [1, 9, 16, 33, 48, 64, 115];
 #[test]
 fn float_products_with_an_epilogue() {
     on_every_isa(|isa, random| {
-        for (rows, depth, columns) in iproduct!((1..=9).chain([17]), [0, 1, 5, 800], COLUMNS) {
+        for (rows, depth, columns) in iproduct!((1..=9).chain([13, 17, 20]), [0, 1, 5, 800], COLUMNS) {
             let [a, b, bias, row_scales] =
                 [rows * depth, depth * columns, columns, rows].map(|size| floats(random, size));
             let layout = Layout::new(isa, Cell::Float, depth, columns);
