@@ -252,11 +252,12 @@ fn normalise<S: Simd, T: Storage>(
 ) {
     let (count, rows, width) = (branches.len(), branches[0].out.rows(), branches[0].out.columns());
     let mut peaks = [Partials::new(simd, 0f32); 2];
+    let paced = [0, 1].map(|index| traffic.share(index, count).paced(width));
     for start in (0..width).step_by(MOST_COLUMNS) {
         let columns = start..width.min(start + MOST_COLUMNS);
-        for index in (0..count).rev() {
-            let (paced, (before, rest)) = (traffic.share(index, count).paced(width), branches.split_at_mut(index));
-            for row in 0..rows {
+        for row in 0..rows {
+            for index in (0..count).rev() {
+                let (paced, (before, rest)) = (paced[index], branches.split_at_mut(index));
                 let mut finisher = rest[0].finisher::<T>(row, columns.clone(), paced.of(row, start));
                 let sums = before.first_mut().map(|first| &first.out.row(row)[columns.clone()]);
                 let (mean, inverse, mut peak) = (means[row], inverses[row], peaks[index][row]);
