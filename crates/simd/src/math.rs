@@ -6,13 +6,13 @@ use std::f32::consts::{FRAC_2_SQRT_PI, LOG2_E, SQRT_2};
 /// `2^f` on `[-0.5, 0.5]`, to a relative error of 1e-7.
 #[allow(clippy::approx_constant)]
 const EXP2: [f32; 6] = [1.0, 0.693147, 0.24022242, 0.055507336, 0.009671518, 0.0013264742];
-/// `2^f` on `[0, 1]`, to 1e-4.
-const COARSE_EXP2: [f32; 4] = [1.0, 0.69511694, 0.22764423, 0.07706773];
+/// `2^(f - 0.5)` on `[0, 1]`, to 1e-4.
+const COARSE_EXP2: [f32; 4] = [0.70703524, 0.49232832, 0.15969793, 0.05500896];
 /// `log2` of the normal distribution's upper tail on `[0, TAIL_END]`. The tail itself comes out within 7e-8.
 const LOG2_TAIL: [f32; 8] =
     [-1.0, -1.1511118, -0.4591346, -0.052758045, 0.0074843704, -0.00048385985, -3.484792e-5, 6.314187e-6];
-/// The same within 1.3e-4.
-const COARSE_LOG2_TAIL: [f32; 4] = [-1.0, -1.1454167, -0.4812917, -0.029984199];
+/// The same plus 0.5, within 1.3e-4.
+const COARSE_LOG2_TAIL: [f32; 4] = [-0.5, -1.1454167, -0.4812917, -0.029984199];
 const TAIL_END: f32 = 6.0;
 /// Below this magnitude, odd functions use their Taylor series to keep their relative accuracy.
 const NEAR_ZERO: f32 = 0.25;
@@ -27,13 +27,15 @@ impl<S: Simd, const N: usize> Vector<S, N> {
         total
     }
 
-    /// For finite `x`.
     #[inline(always)]
-    fn exp2_in_range(mut self, is_coarse: bool) -> Self {
-        if !is_coarse {
-            let whole = self.round();
-            return (self - whole).polynomial(EXP2).scale(whole);
-        }
+    fn exp2_in_range(self) -> Self {
+        let whole = self.round();
+        (self - whole).polynomial(EXP2).scale(whole)
+    }
+
+    /// `2^(x - 0.5)`. The half, which callers add to a constant of theirs, makes the floor a rounding.
+    #[inline(always)]
+    fn coarse_exp2_less_half(mut self) -> Self {
         let mut whole = self;
         for index in 0..N {
             [self.registers[index], whole.registers[index]] = self.simd().split(self.registers[index]);
@@ -44,13 +46,13 @@ impl<S: Simd, const N: usize> Vector<S, N> {
     /// `2^x` for `x` up to 127, which is all that a softmax needs.
     #[inline(always)]
     pub fn exp2(self) -> Self {
-        self.at_least(-160.0).exp2_in_range(false)
+        self.at_least(-160.0).exp2_in_range()
     }
 
-    /// [`Self::exp2`] to a relative error of 1e-4, for values about to be rounded to 8 bits.
+    /// `2^(x·factor + addend)` to a relative error of 1e-4, for values about to be rounded to 8 bits.
     #[inline(always)]
-    pub fn coarse_exp2(self) -> Self {
-        self.at_least(-100.0).exp2_in_range(true)
+    pub fn coarse_exp2(self, factor: f32, addend: f32) -> Self {
+        self.mul_add(factor, addend + 0.5).at_least(-100.0).coarse_exp2_less_half()
     }
 
     /// `exp(sign · x)` as a factor near 1, and `sign` times the power of two that goes with it.
@@ -105,27 +107,32 @@ impl<S: Simd, const N: usize> Vector<S, N> {
     #[inline(always)]
     pub fn erf(self) -> Self {
         let size = self.abs();
-        let far = (size * SQRT_2).at_most(TAIL_END).polynomial(LOG2_TAIL).exp2_in_range(false).mul_add(-2.0, 1.0);
+        let far = (size * SQRT_2).at_most(TAIL_END).polynomial(LOG2_TAIL).exp2_in_range().mul_add(-2.0, 1.0);
         let near = size * FRAC_2_SQRT_PI * (size * size).polynomial([1.0, -1.0 / 3.0, 0.1, -1.0 / 42.0, 1.0 / 216.0]);
         size.select_less(NEAR_ZERO, near, far).xor(self.and(i32::MIN))
     }
 
     /// `x·Φ(x)`, as `max(x, 0) - |x|·(1 - Φ(|x|))`.
     #[inline(always)]
-    fn gelu_by<const TERMS: usize>(self, log2_tail: [f32; TERMS], is_coarse: bool) -> Self {
+    fn gelu_by(self, is_coarse: bool) -> Self {
         let size = self.abs().at_most(TAIL_END);
-        (size.xor(i32::MIN)).mul_add(size.polynomial(log2_tail).exp2_in_range(is_coarse), self.at_least(0.0))
+        let tail = if is_coarse {
+            size.polynomial(COARSE_LOG2_TAIL).coarse_exp2_less_half()
+        } else {
+            size.polynomial(LOG2_TAIL).exp2_in_range()
+        };
+        (size.xor(i32::MIN)).mul_add(tail, self.at_least(0.0))
     }
 
     #[inline(always)]
     pub fn gelu(self) -> Self {
-        self.gelu_by(LOG2_TAIL, false)
+        self.gelu_by(false)
     }
 
     /// [`Self::gelu`] within 2e-4, for values about to be rounded to 8 bits.
     #[inline(always)]
     pub fn coarse_gelu(self) -> Self {
-        self.gelu_by(COARSE_LOG2_TAIL, true)
+        self.gelu_by(true)
     }
 
     /// `x/2·(1 + tanh u)` is `x·sigmoid(2u)`.

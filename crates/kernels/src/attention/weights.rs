@@ -114,7 +114,7 @@ fn int8_weights<S: Simd>(simd: S, scores: &mut [f32], mut peak: f32, codes: &mut
     }
     let (offset, [mut total, mut unrounded]) = (LOG2_255 - peak * LOG2_E, [Vector::splat(simd, 0); 2]);
     sweep!(simd, scores.len(), |at| {
-        let weights = at.load(scores).mul_add(LOG2_E, offset).coarse_exp2();
+        let weights = at.load(scores).coarse_exp2(LOG2_E, offset);
         total = total.dot_bytes(at.store_saturated(codes, weights.to_int(), false), 0x0101_0101);
         weights.add_into(&mut unrounded);
     });
