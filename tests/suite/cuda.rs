@@ -1,5 +1,5 @@
 //! The CUDA back end as far as it goes without a GPU: lowering, placement, and compiling what it generates.
-//! `cargo test -- --ignored cuda` adds the tests that need a card.
+//! `cargo test -p qfuse-tests -- --ignored on_a_card` adds the tests that need a card.
 
 use itertools::Itertools;
 use qfuse::report::Report;
@@ -143,8 +143,8 @@ fn on_a_card_one_session_serves_many_shapes_and_threads() {
     let graph = encoder(None, None);
     let session = on_gpu(&graph);
     // More shapes than there are replays, and each of them twice.
-    (0..300).into_par_iter().for_each(|call| {
-        let feed = feed(&graph, 1 + call % 150 / 50, 1 + call % 50);
+    (0..600).into_par_iter().for_each(|call| {
+        let feed = feed(&graph, 1 + call % 300 / 50, 1 + call % 50);
         assert!(agreement(&session.run(&feed).unwrap(), &run(&graph, Cpu::default(), &feed)) > 90.0);
     });
 }

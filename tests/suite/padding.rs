@@ -3,6 +3,7 @@
 use itertools::Itertools;
 use qfuse::report::Report;
 use qfuse::{Cpu, Feed, Options, Padding, Quantize, Session, Tensor, compile_graph};
+use qfuse_cuda::{Card, Cuda};
 use qfuse_ir::Graph;
 use qfuse_tests::{agreement, graph, refusal, run};
 
@@ -215,4 +216,47 @@ fn a_refusal_gives_the_position_that_the_caller_knows() {
     let mut feed = inputs(&masks()[..2], 0);
     feed[0].1 = Tensor::new(&[2, TOKENS], (0..2 * TOKENS).map(|at| if at == 33 { 77i64 } else { 1 }).collect());
     assert!(refusal(session.run(&feed)).contains("index 77, at position 33"));
+}
+
+/// Enough sequences for a GPU to pack, most of them short.
+fn large_batch(kinds: usize) -> Vec<[f32; TOKENS]> {
+    masks().into_iter().take(kinds).chain([masks()[0]; 40]).collect()
+}
+
+#[test]
+fn a_gpu_packs_the_calls_that_it_may_and_their_kernels_compile() {
+    let packs = |head: &str, padding, masks: &[[f32; TOKENS]]| {
+        let (graph, card) =
+            (compiled(&encoder(KEY_MASK, head), None, padding), Card { capability: 80, multiprocessors: 8 });
+        let kernels = Cuda::default().kernels(&graph, &inputs(masks, 0), card).unwrap();
+        let packed = kernels.iter().filter(|kernel| kernel.source.contains("i32* starts"));
+        packed.map(|kernel| qfuse_cuda::compile(kernel, card.capability).unwrap()).count() == 2
+    };
+    assert!(packs(MEAN, Padding::Exact, &large_batch(8)) && packs(ROWS, Padding::Skip, &large_batch(8)));
+    assert!(!packs(MEAN, Padding::Keep, &large_batch(8)) && !packs(ROWS, Padding::Exact, &large_batch(8)));
+    assert!(!packs(MEAN, Padding::Exact, &[masks()[4]; 40]));
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn on_a_card_every_mask_gives_the_answers_of_the_cpu() {
+    let heads = [MEAN, MAXIMUM, PRODUCT, FIRST, LAST_TWO, ROWS];
+    let undefined = CAUSAL_MASK.replace("-3.4e38", "-inf");
+    for (mask, head) in [KEY_MASK, CAUSAL_MASK].into_iter().cartesian_product(heads).chain([(&*undefined, MEAN)]) {
+        for (quantize, padding, least) in
+            [(None, Padding::Exact, 95.0), (None, Padding::Skip, 95.0), (Some(Quantize::Int8), Padding::Exact, 20.0)]
+        {
+            let graph = compiled(&encoder(mask, head), quantize, padding);
+            let session = Cuda::default().open(&graph, Cpu::default()).unwrap();
+            for masks in [large_batch(8), large_batch(0), masks()[..3].into()] {
+                let feed = inputs(&masks, 0);
+                let db = agreement(&session.run(&feed).unwrap(), &run(&graph, Cpu::default(), &feed));
+                assert!(
+                    db > least,
+                    "{db} dB for {} masks, {quantize:?} and {padding:?} with {mask} and {head}",
+                    masks.len()
+                );
+            }
+        }
+    }
 }

@@ -81,15 +81,25 @@ KERNEL(THREADS, BLOCKS) {
   // Under a causal mask the last queries take longest, so they start first.
   const int query_tile = query_tiles - 1 - blockIdx.x % query_tiles;
   const int warp_query = query_tile * QUERY_TILE + warp_index() * 16 * SLABS;
-  const T *k = HEAD_OF(k), *v = HEAD_OF(v);
+  const T *q = HEAD_OF(q), *k = HEAD_OF(k), *v = HEAD_OF(v);
   const auto* mask = HEAD_OF(mask);
+  auto* result = HEAD_OF(out);
+  int queries = p.queries, keys = p.keys;
   const auto fetch_tile = [&](int tile, int buffer) {
-    fetch<KEY_TILE, DEPTH>(s.k[buffer], k, p.k_stride, tile * KEY_TILE, p.keys, p.depth);
-    fetch<KEY_TILE, WIDTH>(s.v[buffer], v, p.v_stride, tile * KEY_TILE, p.keys, p.width);
+    fetch<KEY_TILE, DEPTH>(s.k[buffer], k, p.k_stride, tile * KEY_TILE, keys, p.depth);
+    fetch<KEY_TILE, WIDTH>(s.v[buffer], v, p.v_stride, tile * KEY_TILE, keys, p.width);
     commit_copies();
   };
   begin();
-  fetch<QUERY_TILE, DEPTH>(s.q, HEAD_OF(q), p.q_stride, query_tile * QUERY_TILE, p.queries, p.depth);
+  if constexpr (HAS(p.starts)) {
+    // The sequences are packed, without the padding at their ends.
+    const i64 start = get<int>(p.starts, head / p.sequence_heads);
+    keys = get<int>(p.starts, head / p.sequence_heads + 1) - start;
+    k += start * p.k_stride, v += start * p.v_stride;
+    if constexpr (PACKS_QUERIES) queries = keys, q += start * p.q_stride, result += start * p.out_stride;
+    if (query_tile * QUERY_TILE >= queries) return;
+  }
+  fetch<QUERY_TILE, DEPTH>(s.q, q, p.q_stride, query_tile * QUERY_TILE, queries, p.depth);
   fetch_tile(0, 0);
   const Visits visits(p, head, query_tile);
 
@@ -109,20 +119,20 @@ KERNEL(THREADS, BLOCKS) {
     Scores x[SLABS] = {};
     multiply_keys(x, s.q + warp_index() * 16 * SLABS * KEY_PITCH, s.k[buffer]);
     UNROLL for (int slab = 0; slab < SLABS; ++slab) {
-      const int first_query = warp_query + 16 * slab;
+      const Tile own{warp_query + 16 * slab, tile, queries, keys};
       float2 shrink;
-      if (is_half<T> && BEND == Straight && p.scale > 0 && !(visit & MIXED) && (tile + 1) * KEY_TILE <= p.keys) {
+      if (is_half<T> && BEND == Straight && p.scale > 0 && !(visit & MIXED) && own.is_full()) {
         shrink = softmax[slab].raise(x[slab], p.scale);
         softmax[slab].weigh_products(x[slab], p.scale, 0);
       } else {
         if constexpr (BEND != Straight) UNROLL for (float& score : x[slab]) score = bent(p, score * p.scale);
-        mask_scores(p, x[slab], BEND == Straight ? p.scale : 1.f, mask, first_query, tile);
+        mask_scores(p, x[slab], BEND == Straight ? p.scale : 1.f, mask, own);
         shrink = softmax[slab].raise(x[slab], 1);
         softmax[slab].weigh(x[slab], 0);
       }
       if constexpr (ROUNDING == Before) UNROLL for (float& weight : x[slab]) weight = nearest_code<Code>(weight * p.gain);
       if (has_totals) {
-        each_score(p, first_query, tile, p.weight_scales_stride, p.weight_scales_step, [&](int i, bool, i64 at) {
+        each_score(own, p.weight_scales_stride, p.weight_scales_step, [&](int i, bool, i64 at) {
           const float scale = get<float>(HEAD_OF(weight_scales), at), share = x[slab][i] / totals[slab][i / 2 % 2 * 2];
           x[slab][i] = (nearest_code<Code>(share / scale, p.weight_zero) - p.weight_zero) * scale;
         });
@@ -142,7 +152,7 @@ KERNEL(THREADS, BLOCKS) {
   UNROLL for (int slab = 0; slab < SLABS; ++slab) {
     const int first_query = warp_query + 16 * slab;
     const float inverse[2] = {ROUNDING == After ? 1 : 1 / totals[slab][0], ROUNDING == After ? 1 : 1 / totals[slab][2]};
-    store_rows<WIDTH, WHOLE>(HEAD_OF(out) + first_query * i64(p.out_stride), p.out_stride, p.queries - first_query, p.width,
+    store_rows<WIDTH, WHOLE>(result + first_query * i64(p.out_stride), p.out_stride, queries - first_query, p.width,
         [&](int i) { return defined(out[slab][i] * inverse[i / 2 % 2], totals[slab][i / 2 % 2 * 2]); });
   }
 }

@@ -116,7 +116,7 @@ DEVICE void consume(Shared& s, const Params& p) {
 
     RunningSoftmax softmax;
     const auto weigh = [&](Scores& x, int visit, float factor, bool is_plain) {
-      if (!is_plain) mask_scores(p, x, factor, HEAD_OF(mask), first_query, visit & ~MIXED);
+      if (!is_plain) mask_scores(p, x, factor, HEAD_OF(mask), {first_query, visit & ~MIXED, p.queries, p.keys});
       const float2 shrink = softmax.raise(x, is_plain ? factor : 1.f);
       if (is_plain) softmax.weigh_products(x, factor, p.log2_gain);
       else softmax.weigh(x, p.log2_gain);

@@ -19,15 +19,22 @@ struct Visits {
   DEVICE int operator[](int n) const { return HAS(Params::visits) ? list[1 + n] : n; }
 };
 
-// Visits the scores of a warp's 16 queries for one tile of keys, each with its element of a matrix that has these
-// strides. Past the last query or key, that is some element that exists.
+// A warp's 16 queries against one tile of keys, with how many of each its sequence has.
+struct Tile {
+  int first_query, index, queries, keys;
+
+  DEVICE bool is_full() const { return (index + 1) * KEY_TILE <= keys; }
+};
+
+// Visits the scores of a tile, each with its element of a matrix that has these strides. Past the last query or key,
+// that is some element that exists.
 template <class Visit>
-DEVICE void each_score(const Params& p, int first_query, int tile, i64 row_stride, int column_stride, Visit visit) {
+DEVICE void each_score(Tile tile, i64 row_stride, int column_stride, Visit visit) {
   UNROLL for (int h = 0; h < 2; ++h) {
-    const i64 row = min(first_query + lane_index() / 4 + 8 * h, p.queries - 1) * row_stride;
+    const i64 row = min(tile.first_query + lane_index() / 4 + 8 * h, tile.queries - 1) * row_stride;
     UNROLL for (int c = 0; c < KEY_TILE / 4; ++c) {
-      const int key = tile * KEY_TILE + c / 2 * 8 + lane_index() % 4 * 2 + c % 2;
-      visit(c / 2 * 4 + 2 * h + c % 2, key < p.keys, row + min(key, p.keys - 1) * column_stride);
+      const int key = tile.index * KEY_TILE + c / 2 * 8 + lane_index() % 4 * 2 + c % 2;
+      visit(c / 2 * 4 + 2 * h + c % 2, key < tile.keys, row + min(key, tile.keys - 1) * column_stride);
     }
   }
 }
@@ -35,8 +42,8 @@ DEVICE void each_score(const Params& p, int first_query, int tile, i64 row_strid
 using Scores = float[KEY_TILE / 2];
 
 // Scales the products, and adds the mask. Keys past the last get no weight.
-template <class T> DEVICE void mask_scores(const Params& p, Scores& x, float factor, const T* mask, int first_query, int tile) {
-  each_score(p, first_query, tile, MASK_HAS_ROWS ? p.mask_stride : 0, 1, [&](int i, bool exists, i64 at) {
+template <class T> DEVICE void mask_scores(const Params& p, Scores& x, float factor, const T* mask, Tile tile) {
+  each_score(tile, MASK_HAS_ROWS ? p.mask_stride : 0, 1, [&](int i, bool exists, i64 at) {
     const float score = __fmul_rn(x[i], factor) + added_by(mask, at);
     x[i] = exists ? score : -INFINITY;
   });

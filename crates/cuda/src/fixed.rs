@@ -1,6 +1,8 @@
 //! Fixes a graph's sizes for one call. The builder then folds all shape arithmetic, as it does at import.
 
 use crate::lower;
+use crate::packed::{Choice, Chooser, Packed, Sequences};
+use std::collections::HashMap;
 use anyhow::{Context, Result};
 use itertools::Itertools;
 use qfuse_ir::{Builder, DType, Engine, Graph, NodeId, Op, Port, Tensor, TensorView, Type, Value};
@@ -12,6 +14,8 @@ pub(crate) struct Fixed<'a> {
     pub outputs: Vec<Value>,
     /// For each of its nodes, the one that it came from.
     pub sources: Vec<NodeId>,
+    /// For the attentions over packed tokens.
+    pub sequences: HashMap<NodeId, Sequences>,
 }
 
 /// For each input, whether its elements and not only its shape decide a size.
@@ -30,31 +34,41 @@ fn integers(dtype: DType, shape: &[usize], values: &[i64]) -> Tensor {
     with_element!(dtype, |T| Tensor::new(shape, values.iter().map(|&value| T::from_i64(value)).collect()))
 }
 
-pub(crate) fn fix<'a>(graph: &Graph, inputs: &[TensorView], engine: &'a dyn Engine) -> Result<Fixed<'a>> {
+/// The tables of a choice follow the graph's own inputs.
+pub(crate) fn fix<'a>(graph: &Graph, inputs: &[TensorView], choice: Option<(&Chooser, Choice)>, engine: &'a dyn Engine) -> Result<Fixed<'a>> {
     let ports = graph.inputs().map(|(_, port)| port.clone()).collect_vec();
     let symbols = |name: &str| Some(qfuse_runtime::symbol(&ports, inputs, name)?.1 as i64);
     let (mut given, mut builder) = (inputs.iter().zip(sizing_inputs(graph)), Builder::new(engine));
     let (mut values, mut sources) = (vec![], vec![]);
+    let mut packed = choice.map(|(chooser, choice)| Packed::new(&mut builder, chooser, choice, &inputs[ports.len()..])).transpose()?;
     let outputs = builder.copy(graph, |builder, node, operands| {
-        let results = match &graph[node].op {
-            Op::Input(port) => {
+        let role = packed.as_ref().and_then(|packed| packed.role(node));
+let results = match (&graph[node].op, packed.as_mut().zip(role)) {
+(op, Some((packed, role))) => packed.add(builder, op, role, operands)?,
+            (Op::Input(port), _) => {
                 let (view, decides_sizes) = given.next().context("it is missing")?;
                 let port = Port { name: port.name.clone(), ty: Type::new(view.dtype, view.shape.iter().copied()) };
                 let results = builder.add(if decides_sizes { Op::Constant(view.to_tensor()) } else { Op::Input(port) }, &[])?;
                 values.push(results[0]);
                 results
             }
-            Op::Sizes(sizes) => {
+            (Op::Sizes(sizes), _) => {
                 let elements: Option<Vec<i64>> = sizes.elements.iter().map(|size| size.evaluate(&symbols)).collect();
                 let elements = elements.context("a size cannot be computed")?;
                 let shape = if sizes.scalar { &[][..] } else { &[elements.len()] };
                 builder.add(Op::Constant(integers(sizes.dtype, shape, &elements)), &[])?
             }
-            op @ Op::Attention(how) if !lower::fits_attention(builder, how, operands) => builder.expand(op.clone(), operands)?,
-            op => builder.add(op.clone(), operands)?,
+            (op @ Op::Attention(how), _) if !lower::fits_attention(builder, how, operands) => builder.expand(op.clone(), operands)?,
+            (op, _) => builder.add(op.clone(), operands)?,
         };
         sources.resize(builder.nodes().len(), node);
         Ok(results)
     })?;
-    Ok(Fixed { graph: builder, inputs: values, outputs: outputs.into_iter().map(|(_, value)| value).collect(), sources })
+    let mut finished = vec![];
+    for ((_, original), (_, value)) in graph.outputs.iter().zip(outputs) {
+        finished.push(packed.as_ref().map_or(Ok(value), |packed| packed.output(&mut builder, *original, value))?);
+        sources.resize(builder.nodes().len(), original.node);
+    }
+    let (tables, sequences) = packed.map(|packed| (packed.tables, packed.sequences)).unwrap_or_default();
+    Ok(Fixed { graph: builder, inputs: [values, tables].concat(), outputs: finished, sources, sequences })
 }

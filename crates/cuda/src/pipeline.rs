@@ -3,16 +3,16 @@
 use crate::region::{Gpu, Region};
 use crate::stages::{Placement, Stage};
 use crate::Cuda;
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use itertools::Itertools;
-use qfuse_ir::{Graph, Tensor, TensorView, Value};
+use qfuse_ir::{Graph, Padding, Tensor, TensorView, Value};
 use qfuse_runtime::{Backend, Cpu, Output, Profile, Session};
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, PoisonError};
 
 enum Runner {
     Cpu(Session),
-    Gpu(Region),
+    Gpu(Box<Mutex<Region>>),
 }
 
 type Stages = Arc<[(Stage, Runner)]>;
@@ -45,14 +45,18 @@ impl Pipeline {
             return Ok(stages.clone());
         }
         let values = outputs.iter().map(|&output| self.graph.outputs[output].1).collect_vec();
-        let prepare = |(index, stage): (usize, Stage)| -> Result<_> {
+        let stages = self.placement.stages(&self.graph, &values);
+        let (padding, is_whole) = (self.graph.padding, stages.len() == 1);
+        ensure!(is_whole || padding != Padding::Skip, "on a GPU, only a model that runs there in one piece can skip padding");
+        let prepare = |(index, mut stage): (usize, Stage)| -> Result<_> {
+            stage.part.graph.padding = padding;
             let runner = match stage.on_gpu {
-                true => Runner::Gpu(Region::new(&stage.part.graph, [known.len(), index])),
+                true => Runner::Gpu(Box::new(Region::new(&stage.part.graph, [known.len(), index], self.cpu)?.into())),
                 false => Runner::Cpu(Session::new(&stage.part.graph, self.cpu)?),
             };
             Ok((stage, runner))
         };
-        let stages: Stages = self.placement.stages(&self.graph, &values).into_iter().enumerate().map(prepare).try_collect()?;
+        let stages: Stages = stages.into_iter().enumerate().map(prepare).try_collect()?;
         known.insert(outputs.to_vec(), stages.clone());
         Ok(stages)
     }
@@ -73,7 +77,7 @@ impl Pipeline {
             }
             Runner::Gpu(region) => {
                 let mut gpu = self.gpu.lock().unwrap_or_else(PoisonError::into_inner);
-                gpu.run(region, &stage.part.graph, inputs, take)?;
+                gpu.run(&mut region.lock().unwrap_or_else(PoisonError::into_inner), &stage.part.graph, inputs, take)?;
                 profile.is_some().then(|| gpu.profile_last())
             }
         };

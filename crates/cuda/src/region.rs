@@ -2,18 +2,20 @@
 
 use crate::array::Memory;
 use crate::device::{Allocation, Device, Pinned};
+use crate::fixed::Fixed;
 use crate::memory::Layout;
+use crate::packed::{Choice, Chooser};
 use crate::replay::Replay;
 use crate::weights::Weight;
 use crate::{Cuda, fixed, lower};
 use anyhow::{Context, Result};
 use indexmap::IndexMap;
-use qfuse_ir::{Graph, TensorView};
+use qfuse_ir::{Graph, Tensor, TensorView};
 use qfuse_runtime::{Cpu, Output, Profile};
 use std::collections::HashMap;
 use std::sync::{Arc, Weak};
 
-const MOST_REPLAYS: usize = 64;
+const MOST_REPLAYS: usize = 256;
 /// Up to this size, the arena grows in doublings, because growing it discards every replay.
 const MOST_DOUBLED: usize = 1 << 28;
 
@@ -21,19 +23,34 @@ const MOST_DOUBLED: usize = 1 << 28;
 pub(crate) struct Region {
     id: [usize; 2],
     sizing_inputs: Vec<bool>,
+    chooser: Option<Chooser>,
 }
 
-/// A region, and of each input its shape and the bytes that decide sizes.
-type Key = ([usize; 2], Vec<(Vec<usize>, Vec<u8>)>);
+/// A region, the tokens that it leaves out, and of each input its shape and the bytes that decide sizes.
+type Key = ([usize; 2], Option<Choice>, Vec<(Vec<usize>, Vec<u8>)>);
+
+type Chosen = Option<(Choice, [Tensor; 5])>;
+
+pub(crate) fn with_tables<'a>(inputs: &[TensorView<'a>], chosen: &'a Chosen) -> Vec<TensorView<'a>> {
+    inputs.iter().copied().chain(chosen.iter().flat_map(|(_, tables)| tables).map(Tensor::view)).collect()
+}
 
 impl Region {
-    pub fn new(graph: &Graph, id: [usize; 2]) -> Self {
-        Self { id, sizing_inputs: fixed::sizing_inputs(graph) }
+    pub fn new(graph: &Graph, id: [usize; 2], cpu: Cpu) -> Result<Self> {
+        Ok(Self { id, sizing_inputs: fixed::sizing_inputs(graph), chooser: Chooser::new(graph, cpu)? })
     }
 
-    fn key(&self, inputs: &[TensorView]) -> Key {
+    pub fn choose(&mut self, graph: &Graph, inputs: &[TensorView]) -> Result<Chosen> {
+        self.chooser.as_mut().map_or(Ok(None), |chooser| chooser.choose(graph, inputs))
+    }
+
+    pub fn fix<'a>(&self, graph: &Graph, inputs: &[TensorView], choice: Option<Choice>, cpu: &'a Cpu) -> Result<Fixed<'a>> {
+        fixed::fix(graph, inputs, self.chooser.as_ref().zip(choice), cpu)
+    }
+
+    fn key(&self, inputs: &[TensorView], choice: Option<Choice>) -> Key {
         let part = |(view, &sizes): (&TensorView, &bool)| (view.shape.to_vec(), if sizes { view.bytes.to_vec() } else { vec![] });
-        (self.id, inputs.iter().zip(&self.sizing_inputs).map(part).collect())
+        (self.id, choice, inputs.iter().zip(&self.sizing_inputs).map(part).collect())
     }
 }
 
@@ -60,10 +77,12 @@ impl Gpu {
         Ok(Self { cuda, cpu, replays, weights, arena: None, staging: device.pin(0)?, device })
     }
 
-    pub fn run(&mut self, region: &Region, graph: &Graph, inputs: &[TensorView], take: &mut dyn FnMut(Output)) -> Result<()> {
+    pub fn run(&mut self, region: &mut Region, graph: &Graph, inputs: &[TensorView], take: &mut dyn FnMut(Output)) -> Result<()> {
         self.device.enter()?;
-        let key = region.key(inputs);
-        let replay = self.replays.shift_remove(&key).map_or_else(|| self.record(graph, inputs), Ok)?;
+        let (chosen, cpu) = (region.choose(graph, inputs)?, self.cpu);
+let (inputs, choice) = (&with_tables(inputs, &chosen), chosen.as_ref().map(|(choice, _)| *choice));
+let key = region.key(inputs, choice);
+        let replay = self.replays.shift_remove(&key).map_or_else(|| self.record(&region.fix(graph, inputs, choice, &cpu)?), Ok)?;
         let outcome = replay.run(&self.device, self.staging.bytes(), inputs, take);
         self.replays.insert(key, replay);
         outcome
@@ -86,8 +105,8 @@ impl Gpu {
         Ok(allocation)
     }
 
-    fn record(&mut self, graph: &Graph, inputs: &[TensorView]) -> Result<Replay> {
-        let lowered = lower::lower(graph, inputs, self.cuda, self.device.card, self.cpu)?;
+    fn record(&mut self, fixed: &Fixed) -> Result<Replay> {
+        let lowered = lower::lower(fixed, self.cuda, self.device.card)?;
         self.device.load(&lowered.launches)?;
         let mut weights = HashMap::new();
         for memory in lowered.launches.iter().flat_map(|launch| launch.memories()) {

@@ -76,10 +76,6 @@ impl Options {
     }
 
     pub(crate) fn session(&self, graph: &qfuse_ir::Graph) -> anyhow::Result<Session> {
-        ensure!(
-            self.target == Target::Cpu || graph.padding != Padding::Skip,
-            "only the CPU target skips padding; on a GPU, keep it"
-        );
         self.target.open(graph, self.with_fallback().cpu, self.f16)
     }
 

@@ -172,7 +172,7 @@ impl Report {
             not_fused: model.misses.clone(),
             accuracy,
             dead_rows: savings::dead_rows(&model.graph),
-            padding: savings::padding(&model.graph, options.target),
+            padding: savings::padding(&model.graph),
             copies,
         }
     }

@@ -1,6 +1,5 @@
 //! The work that a compiled graph leaves out, for the report.
 
-use crate::Target;
 use itertools::Itertools;
 use qfuse_fuse::DEAD_ROWS;
 use qfuse_ir::{Graph, NodeId, Op, Padding, padding::Packing};
@@ -39,12 +38,8 @@ pub(crate) fn dead_rows(graph: &Graph) -> Saving {
     saving(graph, computes, note.into())
 }
 
-pub(crate) fn padding(graph: &Graph, target: Target) -> Saving {
-    let packing = match (graph.padding, target) {
-        (Padding::Keep, _) => Err("it is switched off".into()),
-        (_, Target::Cpu) => Packing::of(graph),
-        _ => Err("a GPU computes every token".into()),
-    };
+pub(crate) fn padding(graph: &Graph) -> Saving {
+    let packing = if graph.padding == Padding::Keep { Err("it is switched off".into()) } else { Packing::of(graph) };
     let packing = match packing {
         Ok(packing) => packing,
         Err(note) => return Saving { note, ..Saving::default() },

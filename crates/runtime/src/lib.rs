@@ -20,6 +20,7 @@ pub use backend::{Backend, Profile, Span};
 pub use decoder::Decoder;
 pub use fallback::{Fallback, ForeignKernel};
 pub use output::{Lease, Output};
+pub use packing::Packer;
 pub use qfuse_kernels::Isa;
 pub use session::{Cpu, Session};
 pub use slots::Slots;

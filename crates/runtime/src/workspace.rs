@@ -283,7 +283,10 @@ impl Arena {
         }
         let (view, whole) = (|value| self.values.view(run, value), &self.values.sizes[step.results.start].shape);
         if let (None, Some(Role { packed: Some(axis), .. })) = (self.packs, &step.role) {
-            self.packs = Some(self.packer.choose(run.program, run.plan, view, [whole[0], whole[*axis]]));
+            let steps = run.plan.steps.iter().map(|&index| &run.program.steps[index]);
+            let steps = steps.filter_map(|step| Some((&step.op, step.role.as_ref()?, &step.operands[..])));
+            let outputs = run.plan.outputs.iter().filter_map(|&value| run.program.packed[value]);
+            self.packs = Some(self.packer.choose(steps, outputs, run.program.padding, view, [whole[0], whole[*axis]]));
         }
         let role = step.role.as_ref().filter(|_| self.packs == Some(true));
         let operand = |position: usize| view(step.operands[position].expect("its role needs it"));

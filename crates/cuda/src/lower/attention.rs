@@ -9,7 +9,7 @@ use itertools::Itertools;
 use qfuse_ir::fused::Attention;
 use qfuse_ir::{Bend, BlockFormat, Code, DType, Graph, Products, Role, Value};
 
-const WIDEST_HEAD: usize = 256;
+pub(crate) const WIDEST_HEAD: usize = 256;
 /// What every card lets a block use.
 const SHARED_BYTES: usize = 99 << 10;
 
@@ -125,10 +125,12 @@ impl Lowering<'_> {
                 how.views[index].group = 1;
             }
         }
-        let mask = self.optional(3);
+        let sequences = self.sequences.get(&self.node);
+let mask = self.optional(3).or(sequences.map(|sequences| self.arrays[&sequences.mask].clone()));
+let keys = sequences.map_or(operands[1].size(2), |sequences| sequences.tokens);
 let whole_rows = |mask: Array| {
             let queries = if mask.rank() > 1 { mask.size(2) } else { 1 };
-            self.dense(&mask.broadcast(&[mask.leading(2), &[queries, operands[1].size(2)]].concat()), mask.dtype)
+            self.dense(&mask.broadcast(&[mask.leading(2), &[queries, keys]].concat()), mask.dtype)
         };
         let mask = mask.map(whole_rows).transpose()?;
         let heads = Heads { how: &how, operands, mask, out };
@@ -223,12 +225,24 @@ let whole_rows = |mask: Array| {
             Some(Bend::Round { code, factor }) => ("Round", code, factor.0),
         };
         let (q, k, v) = (self.prepared(heads, 0, dtype)?, self.prepared(heads, 1, dtype)?, self.prepared(heads, 2, dtype)?);
+        // Each packed sequence is seen with its whole length, from the first token. The kernel adds its start.
+        let (mut operands, mut out, sequences) = ([q, k, v], heads.out.clone(), self.sequences.get(&self.node));
+        let starts = sequences.map(|sequences| self.arrays[&sequences.starts].clone());
+        let packs_queries = sequences.is_some_and(|sequences| sequences.packs_queries);
+        if let Some((sequences, starts)) = sequences.zip(starts.as_ref()) {
+            let [q, k, v] = &mut operands;
+            for array in [k, v, q, &mut out].into_iter().take(if packs_queries { 4 } else { 2 }) {
+                (array.shape[0], array.strides[0], array.shape[2]) = (starts.count() - 1, 0, sequences.tokens);
+            }
+        }
+        let heads = &Heads { how, operands, mask: heads.mask.clone(), out };
+        let [q, k, v] = &heads.operands;
         let widths = [k.size(1), v.size(1)].map(|width| width.next_multiple_of(16));
         let Tiling { warps, slabs, keys, buffers } = Tiling::new(heads, dtype, widths, self.card.multiprocessors);
         let visits = self.visits(heads, [16 * warps * slabs, keys])?;
         let of_weights = |scales: Array| scales.broadcast(&[scales.leading(2), &[q.size(2), k.size(2)]].concat());
         let scales = self.optional(7).map(of_weights);
-        let arrays = [("q", Some(&q)), ("k", Some(&k)), ("v", Some(&v)), ("weight_scales", scales.as_ref())];
+        let arrays = [("q", Some(q)), ("k", Some(k)), ("v", Some(v)), ("weight_scales", scales.as_ref())];
         let launch = Launch::new("attention", heads.count() * q.size(2).div_ceil(16 * warps * slabs), 32 * warps);
         let launch = arrays.iter().fold(heads.describe(launch, &arrays, visits.as_ref()), |launch, (name, array)| {
             launch.pointer(name, *array).int(&format!("{name}_stride"), array.map_or(0, |array| array.stride(2)))
@@ -246,6 +260,9 @@ let whole_rows = |mask: Array| {
             .constant("KEY_TILE", keys)
             .constant("BUFFERS", buffers)
             .constant("BLOCKS", dev("ATT").map_or(1, |given| given[4]))
+            .constant("PACKS_QUERIES", packs_queries)
+            .pointer("starts", starts.as_ref())
+            .int("sequence_heads", heads.count() / heads.out.shape[0])
             .int("weight_scales_step", scales.as_ref().map_or(0, |scales| scales.stride(1)))
             .float("weight_zero", code.zero as f32)
             .float("gain", gain)

@@ -10,16 +10,16 @@ mod storage;
 mod tiling;
 mod window;
 
-pub(crate) use attention::fits_attention;
+pub(crate) use attention::{WIDEST_HEAD, fits_attention};
 
 use crate::array::{ALIGNMENT, Array, Memory};
 use crate::launch::Launch;
 use crate::weights::Weight;
-use crate::{Card, Cuda, fixed};
+use crate::{Card, Cuda, fixed::Fixed, packed::Sequences};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use itertools::Itertools;
-use qfuse_ir::{DType, Graph, NodeId, Op, Tensor, TensorView, Value, show_shape};
-use qfuse_runtime::Cpu;
+use qfuse_ir::{DType, Graph, NodeId, Op, Tensor, Value, show_shape};
+
 use std::collections::HashMap;
 
 pub(crate) fn dev(name: &str) -> Option<Vec<usize>> { Some(std::env::var(format!("QFUSE_{name}")).ok()?.split(',').map(|x| x.parse().unwrap()).collect()) } // DEV
@@ -61,6 +61,7 @@ pub(crate) struct Lowered {
 struct Lowering<'a> {
     graph: &'a Graph,
     outputs: &'a [Value],
+    sequences: &'a HashMap<NodeId, Sequences>,
     needed: Vec<bool>,
     cuda: Cuda,
     card: Card,
@@ -71,12 +72,13 @@ struct Lowering<'a> {
     node: NodeId,
 }
 
-pub(crate) fn lower(graph: &Graph, inputs: &[TensorView], cuda: Cuda, card: Card, cpu: Cpu) -> Result<Lowered> {
-    let fixed = fixed::fix(graph, inputs, &cpu)?;
-    let (graph, outputs) = (&*fixed.graph, &fixed.outputs[..]);
-    let (needed, lowered) = (graph.needed_by(outputs.iter().copied()), Lowered { buffers: vec![16], ..Lowered::default() });
+pub(crate) fn lower(fixed: &Fixed, cuda: Cuda, card: Card) -> Result<Lowered> {
+    let (graph, outputs, sequences) = (&*fixed.graph, &fixed.outputs[..], &fixed.sequences);
+    let beside = sequences.values().flat_map(|sequences| [sequences.mask, sequences.starts]);
+    let needed = graph.needed_by(outputs.iter().copied().chain(beside));
+    let lowered = Lowered { buffers: vec![16], ..Lowered::default() };
     let (arrays, visits, node) = Default::default();
-    let mut lowering = Lowering { graph, outputs, needed, cuda, card, arrays, visits, lowered, node };
+    let mut lowering = Lowering { graph, outputs, sequences, needed, cuda, card, arrays, visits, lowered, node };
     for node in graph.nodes() {
         if lowering.needed[node.index()] {
             lowering.node = node;
@@ -188,8 +190,13 @@ impl Lowering<'_> {
 
     fn wanted_result(&mut self, result: usize) -> Result<Option<Array>> {
         let value = self.value(result);
-        let is_read = self.outputs.contains(&value) || self.readers(value).next().is_some();
+        let is_read = self.is_output(value) || self.readers(value).next().is_some();
         is_read.then(|| self.result(result)).transpose()
+    }
+
+    /// Whether something other than a node reads a value: the caller, or an attention whose tokens are packed.
+    fn is_output(&self, value: Value) -> bool {
+        self.outputs.contains(&value) || self.sequences.values().any(|sequences| sequences.mask == value)
     }
 
     fn readers(&self, value: Value) -> impl Iterator<Item = (NodeId, usize)> {

@@ -16,7 +16,7 @@ fn is_own(ending: Option<Ending>) -> bool {
 impl Lowering<'_> {
     pub(super) fn storage(&self, value: Value) -> DType {
         let (op, dtype) = (&self.graph[value.node].op, self.graph[value].dtype);
-        if dtype != F32 || matches!(op, Op::Input(_)) || self.outputs.contains(&value) {
+        if dtype != F32 || matches!(op, Op::Input(_)) || self.is_output(value) {
             return dtype;
         }
         let all_readers = |test: &dyn Fn(&Op, usize) -> bool| {

@@ -2,10 +2,10 @@
 
 use super::Packer;
 use crate::cpu::{Indices, integer_at};
-use crate::{plan::Plan, program::Program};
+
 use bytemuck::cast_slice;
 use qfuse_ir::infer::slice_bounds;
-use qfuse_ir::padding::Need;
+use qfuse_ir::padding::{Need, Role};
 use qfuse_ir::{DType, Dim, Op, Padding, Products, TensorView};
 use std::{ops::Range, sync::Arc};
 
@@ -24,33 +24,31 @@ fn extent<T>(row: &[T], holds: impl Fn(&T) -> bool) -> Range<usize> {
 }
 
 impl Packer {
-    /// Finds the tokens that this call's outputs need, and gives whether that is not all of them.
-    pub fn choose<'a>(
+    /// Finds the tokens that a call's outputs need, and gives whether that is not all of them.
+    /// `steps` are the nodes with a role, with operands for `view`. `outputs` are the token axes of the packed outputs.
+    pub fn choose<'a, 'b>(
         &mut self,
-        program: &Program,
-        plan: &Plan,
+        steps: impl Iterator<Item = (&'b Op, &'b Role, &'b [Option<usize>])> + Clone,
+        outputs: impl Iterator<Item = usize> + Clone,
+        padding: Padding,
         view: impl Fn(usize) -> TensorView<'a>,
         [batch, tokens]: [usize; 2],
     ) -> bool {
-        let steps = || {
-            plan.steps.iter().map(|&index| &program.steps[index]).filter_map(|step| Some((step, step.role.as_ref()?)))
-        };
-        let outputs = || plan.outputs.iter().filter_map(|&value| program.packed[value]);
-        let zeroes_padding = program.padding == Padding::Skip
-            && outputs().any(|axis| axis == 1)
-            && steps().any(|(step, _)| matches!(step.op, Op::Attention(_)));
-        let mut needs_all = outputs().any(|axis| axis != 1 || !zeroes_padding);
+        let zeroes_padding = padding == Padding::Skip
+            && outputs.clone().any(|axis| axis == 1)
+            && steps.clone().any(|(op, ..)| matches!(op, Op::Attention(_)));
+        let mut needs_all = outputs.clone().any(|axis| axis != 1 || !zeroes_padding);
         if needs_all && !zeroes_padding {
             self.is_real.clear();
             return false;
         }
         self.begin(batch, tokens, zeroes_padding);
         let mut last_mask = None;
-        for (step, role) in steps() {
-            let operand = |position: usize| view(step.operands[position].expect("its role needs it"));
+        for (op, role, operands) in steps {
+            let operand = |position: usize| view(operands[position].expect("its role needs it"));
             needs_all |= role.needs().any(|need| self.need(need, operand).is_none());
-            if let Op::Attention(how) = &step.op {
-                let mask = Some((step.operands[3], how.products, role.packed));
+            if let Op::Attention(how) = op {
+                let mask = Some((operands[3], how.products, role.packed));
                 if std::mem::replace(&mut last_mask, mask) != mask
                     && self.mask(operand(3), how.products, role.packed.is_some()).is_none()
                 {
@@ -72,6 +70,7 @@ impl Packer {
             ranges.clear();
             ranges.resize(count, 0..0);
         }
+        self.spans.kept.fill(0..usize::from(self.from_start));
         self.is_real.clear();
         self.is_real.resize(if zeroes_padding { batch * tokens } else { 0 }, false);
     }

@@ -15,25 +15,42 @@ use std::ops::Range;
 
 pub(crate) type Shape = SmallVec<[usize; 5]>;
 
+/// The tokens of one call.
 #[derive(Default)]
-pub(crate) struct Packer {
-    pub spans: Spans,
+pub struct Packer {
+    /// Whether every span begins with its sequence.
+    from_start: bool,
+    pub(crate) spans: Spans,
     tokens: usize,
     /// For each token, the keys that it sees as a query.
     sees: Vec<Range<usize>>,
-    /// For each token, whether some mask shows it. Empty unless padding is to be zeroed.
     is_real: Vec<bool>,
     /// A row of a boolean mask, as floats.
     row: Vec<f32>,
 }
 
 impl Packer {
+    /// One that leaves out only the tokens at the end of a sequence.
+    pub fn of_ends() -> Self {
+        Self { from_start: true, ..Self::default() }
+    }
+
+    /// The span that each sequence keeps.
+    pub fn kept(&self) -> impl Iterator<Item = &Range<usize>> {
+        self.spans.kept.iter()
+    }
+
+    /// For each token, whether some mask shows it. Empty unless padding is to be zeroed.
+    pub fn real_tokens(&self) -> &[bool] {
+        &self.is_real
+    }
+
     fn batch(&self) -> usize {
         self.spans.kept.len()
     }
 
     /// Fills the rooms of the operands that must be packed or made whole, and gives the shapes of the packed ones.
-    pub fn prepare<'a>(
+    pub(crate) fn prepare<'a>(
         &self,
         role: &Role,
         operand: impl Fn(usize) -> TensorView<'a>,
@@ -56,7 +73,7 @@ impl Packer {
     }
 
     /// The shape of a value when it is packed.
-    pub fn shape(&self, whole: &[usize], axis: usize) -> Shape {
+    pub(crate) fn shape(&self, whole: &[usize], axis: usize) -> Shape {
         let mut shape = Shape::from_slice(whole);
         shape[0] = 1;
         shape[axis] = self.spans.total();
@@ -113,7 +130,7 @@ impl Packer {
     }
 
     /// Makes a packed output whole where it lies, with zeros for its padding.
-    pub fn zero_padding(&self, output: &mut [u8]) {
+    pub(crate) fn zero_padding(&self, output: &mut [u8]) {
         let Some(length) = output.len().checked_div(self.is_real.len()) else { return };
         for (sequence, kept) in self.spans.kept.iter().enumerate().rev() {
             let rows = self.spans.rows(sequence);
