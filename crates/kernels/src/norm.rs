@@ -126,7 +126,7 @@ impl<T: Storage> Finisher<'_, T> {
 impl Norm {
     /// Adds one to three `terms` in order, rounding after each, and stores that in `sum` if it is wanted. Each term is
     /// the bytes of up to [`MOST_ROWS`] rows. For [`NormKind::SiluMul`] there is one, twice as wide as the result.
-    /// A softmax or a plain sum fills the first branch's `out` and uses nothing else of it.
+    /// A softmax uses only the first branch's `out`, and so does a plain sum whose peaks are not wanted.
     pub fn apply(
         &self,
         isa: Isa,
@@ -159,22 +159,22 @@ impl Norm {
                     };
                 }
             ));
-            match self.kind {
+            let statistics = match self.kind {
                 NormKind::Softmax => {
                     for row in 0..rows {
                         let row = out.row(row);
                         softmax_with(simd, row, peak(simd, row));
                     }
+                    return;
                 }
-                NormKind::Layer | NormKind::Rms => {
-                    let statistics = self.statistics(simd, &moments, out);
-                    with_storage!(self.rounding, |T| outline!(
-                        simd,
-                        normalise::<_, T>(simd, &statistics, branches, traffic, &streams)
-                    ));
-                }
-                NormKind::Identity | NormKind::SiluMul => {}
-            }
+                NormKind::Layer | NormKind::Rms => self.statistics(simd, &moments, out),
+                _ if branches[0].peaks.is_some() => [[0.0; _], [1.0; _]],
+                _ => return,
+            };
+            with_storage!(self.rounding, |T| outline!(
+                simd,
+                normalise::<_, T>(simd, &statistics, branches, traffic, &streams)
+            ));
         })
     }
 

@@ -154,7 +154,8 @@ impl<'a> Rows<'a> {
     /// Runs a norm or a gate whose branches each end in symmetric codes. `smoothing` has their operands' positions,
     /// and `sides` are the sum and the first branch's rounded result.
     fn symmetric(&self, smoothing: &[usize], [sum, rounded]: Sides, coded: &mut [Output]) -> Result<()> {
-        let (call, width, size) = (self.call, self.width, group::rows_for(smoothing.len() * self.width));
+        // The cache must hold two branches, or one and the long rows that a gate asks for.
+        let (call, width, size) = (self.call, self.width, group::rows_for(2 * self.width));
         let mut coded = coded.as_chunks_mut().0.iter_mut().map(|[codes, scales]| codes.matrix().zip(scales.matrix()));
         let coded = (Some(coded.next().flatten().context("the plan places codes")?), coded.next().flatten());
         let vectors = |(index, &smoothing)| {
@@ -246,7 +247,7 @@ pub(super) fn rows(op: &Op, call: &Call, results: &mut [Output], staging: &mut B
     };
     let rows = Rows::new(call, how, terms, results)?;
     if let (Some(Ending::Symmetric), [value, sum, rounded, coded @ ..]) = (op.ending(), &mut *results)
-        && matches!(rows.how.kind, NormKind::Layer | NormKind::Rms | NormKind::SiluMul)
+        && rows.how.kind != NormKind::Softmax
     {
         // The last pass can write one copy of the result. What stands for a gate's sum is such a copy too.
         let (mut sum, is_wide) = (sum.byte_rows(), value.bytes.is_some() && rows.how.rounding != DType::F32);
