@@ -46,17 +46,32 @@ fn smoothed<S: Simd, const N: usize>(at: Span<S, N>, row: &[f32], smoothing: Opt
 
 /// The partial ends of an [`Extent`]. Integer comparisons of the bits keep NaN, which float ones drop.
 #[derive(Clone, Copy)]
-struct Ends<S: Simd> {
-    low: Vector<S>,
-    high: Vector<S>,
+pub(crate) struct Ends<S: Simd, const N: usize = 1> {
+    low: Vector<S, N>,
+    high: Vector<S, N>,
 }
 
-impl<S: Simd> Ends<S> {
+impl<S: Simd, const N: usize> Ends<S, N> {
     #[inline(always)]
-    fn new(simd: S) -> Self {
+    pub fn new(simd: S) -> Self {
         Self { low: Vector::splat(simd, -0f32), high: Vector::splat(simd, 0f32) }
     }
 
+    /// For a token in each lane.
+    #[inline(always)]
+    pub fn include_lanes(&mut self, values: Vector<S, N>) {
+        (self.low, self.high) = (self.low.uint_max(values), self.high.int_max(values));
+    }
+
+    /// The scale and zero point of the unsigned codes that span each lane's ends.
+    #[inline(always)]
+    pub fn coding(self) -> (Vector<S, N>, Vector<S, N>) {
+        let scale = ((self.high - self.low) * (1.0 / 255.0)).at_least(f32::MIN_POSITIVE);
+        (scale, (self.low.abs() * scale.under(1.0)).round())
+    }
+}
+
+impl<S: Simd> Ends<S> {
     #[inline(always)]
     fn include<const N: usize>(&mut self, values: Vector<S, N>) {
         values.uint_max_into(&mut self.low);
@@ -182,8 +197,7 @@ fn spread<S: Simd>(
     let (mut codings, [mut inverses, mut zeros]) =
         (Codings { scales: [0.0; _], zeros: [0; _] }, [[0f32; MOST_ROWS]; 2]);
     sweep!(simd, MOST_ROWS, |at| {
-        let scale = ((at.load(&highs) - at.load(&lows)) * (1.0 / 255.0)).at_least(f32::MIN_POSITIVE);
-        let zero = (at.load(&lows).abs() * scale.under(1.0)).round();
+        let (scale, zero) = Ends { low: at.load(&lows), high: at.load(&highs) }.coding();
         at.store(&mut codings.scales, scale);
         at.store(&mut codings.zeros, zero.to_int().and(0xff));
         at.store(&mut inverses, scale.under(1.0));

@@ -116,6 +116,7 @@ impl<S: Simd, const N: usize> Vector<S, N> {
         pub int_add(other: impl Operand<S, N>);
         pub int_mul(other: impl Operand<S, N>);
         pub int_max(other: impl Operand<S, N>);
+        pub uint_max(other: impl Operand<S, N>);
         pub and(other: impl Operand<S, N>);
         pub xor(other: impl Operand<S, N>);
         pub dot_offset_bytes(unsigned: impl Operand<S, N>, signed: impl Operand<S, N>);

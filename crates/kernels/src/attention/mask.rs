@@ -31,6 +31,9 @@ pub(super) struct Visibility {
 impl Visibility {
     #[inline(always)]
     pub fn find<S: Simd>(&mut self, simd: S, head: &Tiled, may_drop_keys: bool) {
+        if head.repeats_mask {
+            return;
+        }
         let (keys, gap) = (head.values.rows, head.hiding_gap);
         self.keys.clear();
         self.last_seen.clear();

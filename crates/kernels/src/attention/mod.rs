@@ -5,6 +5,7 @@
 
 mod blocks;
 mod given;
+mod lanes;
 mod mask;
 mod operands;
 pub mod packed;
@@ -16,6 +17,9 @@ use crate::{Buffer, Isa, Matrix, MatrixMut};
 use qfuse_scalar::{Bend, Products};
 use std::ops::Range;
 use tiled::{Scheme, Tiled};
+
+/// Runs of queries that start at a multiple of this are made of whole blocks.
+pub const QUERY_GRAIN: usize = tiled::MOST_QUERIES;
 
 #[derive(Clone, Copy)]
 pub enum Keys<'a> {
@@ -54,6 +58,8 @@ pub struct Head<'a> {
     pub values: Matrix<'a, f32>,
     /// One row a query and one column a key.
     pub mask: Option<Plane<'a>>,
+    /// Whether the last head that used the scratch had this very mask, sizes and products, which spares reading it.
+    pub repeats_mask: bool,
     pub scale: f32,
     pub bend: Option<Bend>,
     pub products: Products,
@@ -80,6 +86,7 @@ impl<'a> Head<'a> {
             keys,
             values,
             mask: None,
+            repeats_mask: false,
             scale,
             bend: None,
             products: Products::Float,
@@ -103,9 +110,9 @@ impl<'a> Head<'a> {
                 blocks::prepare(isa, operands, format, p_scale.0, &mut scratch.operands)
             }
         };
-        let ([queries, keys, values], Self { mask, scale, bend, zero_undefined_rows, .. }) = (operands, *self);
+        let ([queries, keys, values], Self { mask, repeats_mask, scale, bend, zero_undefined_rows, .. }) = (operands, *self);
         let hiding_gap = self.products.hiding_gap();
-        Tiled { queries, keys, values, mask, hiding_gap, scale, bend, scheme, zero_undefined_rows }.run(
+        Tiled { queries, keys, values, mask, repeats_mask, hiding_gap, scale, bend, scheme, zero_undefined_rows }.run(
             isa,
             rows,
             out,

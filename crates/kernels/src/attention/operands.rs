@@ -168,7 +168,7 @@ impl<'a> Packer<'a> {
         let cells = &mut self.cells[index * size..][..size];
         match self.layout.cell {
             Cell::Float => cells[..depth * S::LANES].copy_from_slice(bytemuck::cast_slice(&floats[..depth * S::LANES])),
-            Cell::Halves => interleave::<S, 2>(
+            Cell::Halves => interleave::<S, 2, 1>(
                 simd,
                 depth,
                 floats,
@@ -183,7 +183,7 @@ impl<'a> Packer<'a> {
                     scale.store(&mut self.scales[index * S::LANES..]);
                 }
                 let (inverse, zero) = (scale.under(1.0), self.zero.unwrap_or(0) as f32 + ROUNDER);
-                interleave::<S, 4>(
+                interleave::<S, 4, 1>(
                     simd,
                     depth,
                     floats,
@@ -213,25 +213,26 @@ impl<'a> Packer<'a> {
     }
 }
 
-/// Joins the bits that `narrow` makes of each `PARTS` registers into one register of cells.
+/// Joins the bits that `narrow` makes of each `PARTS` vectors into one vector of cells.
 #[inline(always)]
-fn interleave<S: Simd, const PARTS: usize>(
+pub(super) fn interleave<S: Simd, const PARTS: usize, const N: usize>(
     simd: S,
     depth: usize,
     floats: &[f32],
     cells: &mut [u32],
-    narrow: impl Fn(Vector<S>) -> Vector<S>,
+    narrow: impl Fn(Vector<S, N>) -> Vector<S, N>,
 ) {
-    let (bits, steps) = (32 / PARTS, floats.chunks_exact(PARTS * S::LANES).zip(cells.chunks_exact_mut(S::LANES)));
+    let (at, run) = (Span::<S, N>::new(simd, 0, S::LANES), N * S::LANES);
+    let (bits, steps) = (32 / PARTS, floats.chunks_exact(PARTS * run).zip(cells.chunks_exact_mut(run)));
     for (parts, out) in steps.take(depth.div_ceil(PARTS)) {
         let mut cell = Vector::splat(simd, 0);
         for part in 0..PARTS {
-            cell = cell.xor(narrow(Vector::load(simd, &parts[part * S::LANES..])).shift_left((bits * part) as u32));
+            cell = cell.xor(narrow(at.load(&parts[part * run..])).shift_left((bits * part) as u32));
         }
-        cell.store(out);
+        at.store(out, cell);
     }
     if !depth.is_multiple_of(PARTS) {
-        let last = &mut cells[depth / PARTS * S::LANES..][..S::LANES];
-        Vector::load(simd, last).and(u32::MAX >> (bits * (PARTS - depth % PARTS))).store(last);
+        let last = &mut cells[depth / PARTS * run..];
+        at.store(last, at.load(last).and(u32::MAX >> (bits * (PARTS - depth % PARTS))));
     }
 }

@@ -219,7 +219,7 @@ impl<'a> Attention<'a> {
                 queries,
                 keys,
                 values,
-                mask: None,
+                mask: None, repeats_mask: false,
                 hiding_gap,
                 scale,
                 bend: None,

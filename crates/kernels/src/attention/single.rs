@@ -2,6 +2,7 @@
 
 use super::tiled::{Scratch, Tiled};
 use crate::Isa;
+use crate::group::{MOST_ROWS, Partials};
 use crate::softmax::{exponentiate, peak};
 use qfuse_simd::{Simd, Vector, sweep};
 
@@ -11,10 +12,15 @@ impl Tiled<'_> {
         scratch.visibility.find(simd, self, true);
         let (query, visible) = (self.queries.row(0), &scratch.visibility.keys[..]);
         let scores = scratch.scores.take::<f32>(visible.len());
-        for (score, &key) in scores.iter_mut().zip(visible) {
-            let (key, mut total) = (self.keys.row(key), Vector::splat(simd, 0f32));
-            sweep!(simd, query.len(), |at| (at.load(query) * at.load(key)).add_into(&mut total));
-            *score = total.sum_across().first::<f32>() * self.scale;
+        let mut totals = Partials::new(simd, 0.0);
+        for (scores, keys) in scores.chunks_mut(MOST_ROWS).zip(visible.chunks(MOST_ROWS)) {
+            for (index, &key) in keys.iter().enumerate() {
+                let (key, mut total) = (&self.keys.row(key)[..query.len()], Vector::splat(simd, 0f32));
+                sweep!(simd, query.len(), |at| (at.load(query) * at.load(key)).add_into(&mut total));
+                totals[index] = total;
+            }
+            let sums = totals.sums(keys.len());
+            sweep!(simd, scores.len(), |at| at.store(scores, at.load(&sums) * self.scale));
         }
         self.bend(isa, scores);
         if let Some(mask) = self.mask {

@@ -11,7 +11,7 @@ use crate::group::MOST_ROWS;
 use crate::{Buffer, Isa, Matrix, MatrixMut, quantize};
 use bytemuck::{cast_slice, cast_slice_mut};
 use qfuse_scalar::{Bend, bf16};
-use qfuse_simd::{Simd, Storage, dispatch, outline, sweep};
+use qfuse_simd::{Simd, Storage, dispatch, outline, sweep, with_best_dot};
 use std::ops::Range;
 
 /// How many bytes of scores a block of queries aims for.
@@ -66,6 +66,7 @@ pub(super) struct Tiled<'a> {
     pub keys: Matrix<'a, f32>,
     pub values: Matrix<'a, f32>,
     pub mask: Option<Plane<'a>>,
+    pub repeats_mask: bool,
     pub hiding_gap: f32,
     pub scale: f32,
     pub bend: Option<Bend>,
@@ -76,10 +77,10 @@ pub(super) struct Tiled<'a> {
 #[derive(Default)]
 pub(super) struct Scratch {
     pub visibility: Visibility,
-    operands: operands::Scratch,
-    key_bias: Buffer,
+    pub operands: operands::Scratch,
+    pub key_bias: Buffer,
     pub scores: Buffer,
-    cells: Buffer,
+    pub cells: Buffer,
 }
 
 /// A block of rows that is about to be a left operand, in cells narrower than f32, with each row's coding.
@@ -178,18 +179,16 @@ impl Tiled<'_> {
         };
         // Blocks of values are counted in tokens, so none may be left out between them.
         scratch.visibility.find(simd, self, value_scales.stride == 0);
+        // Where products are far faster than the rest, or take one kind of byte, the GEMM knows best.
+        if matches!(self.scheme, Scheme::Int8) && self.bend.is_none() && simd.block_height() == 1 && S::DOT_OFFSET == 0 {
+            return with_best_dot!(simd, outline!(simd, self.run_in_lanes(simd, queries, out, scratch)));
+        }
         let (visibility, visible) = (&scratch.visibility, &scratch.visibility.keys[..]);
         let Operands { keys, values } = outline!(simd, self.pack(simd, visible, &mut scratch.operands));
 
-        // Scores are padded to whole registers with -∞, which spares the softmax any short ones.
         let full_width = keys.packed.layout.columns;
-        let key_bias = scratch.key_bias.take::<f32>(full_width);
-        key_bias[..visible.len()].fill(0.0);
-        key_bias[visible.len()..].fill(f32::NEG_INFINITY);
+        let key_bias = self.key_bias(visible, full_width, &mut scratch.key_bias);
         let query_mask = self.mask.filter(|mask| mask.row_stride != 0);
-        if let (Some(mask), None) = (self.mask, query_mask) {
-            mask.add_row(0, visible, key_bias);
-        }
 
         let streams = 4 * (keys.packed.cells.len() + values.packed.cells.len()) > CACHED_OPERAND_BYTES;
         let fewest = if cell == Cell::Bytes { simd.block_height().max(S::LANES).max(ROW_GRAIN) } else { ROW_GRAIN };
@@ -226,7 +225,7 @@ impl Tiled<'_> {
                 self.bend(isa, scores);
                 scores
                     .chunks_exact_mut(width)
-                    .for_each(|row| row.iter_mut().zip(&*key_bias).for_each(|(score, bias)| *score += bias));
+                    .for_each(|row| row.iter_mut().zip(key_bias).for_each(|(score, bias)| *score += bias));
             }
             if let Some(mask) = query_mask {
                 block
@@ -245,6 +244,20 @@ impl Tiled<'_> {
                 multiply_with(simd, left, values.packed, start, 0..self.values.columns, &epilogue, out);
             }
         }
+    }
+
+    /// What all queries add to their scores. It pads them to `width` with -∞, which spares the softmax short registers.
+    #[inline(always)]
+    pub fn key_bias<'b>(&self, visible: &[usize], width: usize, room: &'b mut Buffer) -> &'b [f32] {
+        let bias = room.take::<f32>(width);
+        if !self.repeats_mask {
+            bias[..visible.len()].fill(0.0);
+            bias[visible.len()..].fill(f32::NEG_INFINITY);
+            if let Some(mask) = self.mask.filter(|mask| mask.row_stride == 0) {
+                mask.add_row(0, visible, bias);
+            }
+        }
+        bias
     }
 
     #[inline(always)]

@@ -9,7 +9,7 @@ use qfuse_scalar::{Bend, Code, Unary};
 use qfuse_simd::{Simd, Vector, sweep};
 use std::f32::consts::LOG2_E;
 
-const LOG2_255: f32 = 7.994_353;
+pub(super) const LOG2_255: f32 = 7.994_353;
 
 /// When the weights are rounded to their code.
 #[derive(Clone, Copy)]

@@ -8,8 +8,7 @@ use anyhow::{Result, ensure};
 use bytemuck::cast_slice;
 use qfuse_ir::fused::{Attention, View};
 use qfuse_ir::{DType, Products};
-use qfuse_kernels::attention::{Head, Keys, Plane};
-use qfuse_kernels::gemm::ROW_GRAIN;
+use qfuse_kernels::attention::{Head, Keys, Plane, QUERY_GRAIN};
 use qfuse_kernels::{Buffer, Isa, Matrix, MatrixMut};
 use qfuse_simd::dispatch;
 use smallvec::SmallVec;
@@ -95,10 +94,10 @@ impl<'a> Operand<'a> {
         cast_slice(self.bytes).get(self.heads.at(head)..).unwrap_or_default()
     }
 
-    /// One head of a boolean mask, as what is added to the scores. `held` is where the head in `room` starts.
-    fn additive<'b>(&self, isa: Isa, head: usize, held: &mut Option<usize>, room: &'b mut Buffer) -> &'b [f32] {
+    /// One head of a boolean mask, as what is added to the scores. `room` may hold it already.
+    fn additive<'b>(&self, isa: Isa, head: usize, is_held: bool, room: &'b mut Buffer) -> &'b [f32] {
         let (start, values) = (self.heads.at(head), room.take(self.sizes[0] * self.sizes[1]));
-        if held.replace(start) != Some(start) {
+        if !is_held {
             dispatch!(isa, |_simd| for (value, &shown) in values.iter_mut().zip(&self.bytes[start..]) {
                 *value = if shown != 0 { 0.0 } else { f32::NEG_INFINITY };
             });
@@ -148,7 +147,7 @@ impl<'a> Producer for Heads<'a> {
         // The mask is whole.
         let [skipped_queries, skipped_keys] =
             [query_spans, spans].map(|spans| spans.map_or(0, |spans| spans.kept[sequence].start));
-        let mut held_mask = None;
+        let mut last_mask = None;
         for column in columns.clone().step_by(width) {
             let index = sequence * self.merged + column / width;
             let scale = |part: usize| {
@@ -156,10 +155,12 @@ impl<'a> Producer for Heads<'a> {
                     .as_ref()
                     .map_or(Plane::ONE, |scale| scale.plane(scale.start(index), usize::from(part == 1)))
             };
+            let mask_start = self.mask.as_ref().map(|mask| mask.heads.at(index));
+            let repeats_mask = last_mask.replace(mask_start) == Some(mask_start) && self.scales.iter().all(Option::is_none);
             let is_boolean = self.call.operands[3].is_some_and(|mask| mask.dtype == DType::Bool);
             let mask = self.mask.as_ref().map(|mask| {
                 let values = if is_boolean {
-                    mask.additive(self.call.isa, index, &mut held_mask, &mut scratch.terms)
+                    mask.additive(self.call.isa, index, repeats_mask, &mut scratch.terms)
                 } else {
                     mask.start(index)
                 };
@@ -178,6 +179,7 @@ impl<'a> Producer for Heads<'a> {
                 },
                 values: own(values.matrix(index, 0), spans),
                 mask,
+                repeats_mask,
                 scales: [0, 1, 2, 3].map(scale),
                 scale: self.how.scale.0,
                 bend: self.how.bend,
@@ -221,7 +223,7 @@ pub(super) fn attend(how: &Attention, call: &Call, results: &mut [Output], stagi
         let groups = (per_sequence..merged).find(|groups| merged.is_multiple_of(*groups)).unwrap_or(merged).max(1);
         ((2 * threads).div_ceil((sequences * groups).max(1)).min(length / FEWEST_QUERIES), groups)
     };
-    let rows = Cuts::new(length, row_parts, ROW_GRAIN);
+    let rows = Cuts::new(length, row_parts, QUERY_GRAIN);
     let grid = (
         if let Some((spans, true)) = call.spans { rows.at(&spans.starts) } else { rows.repeated(sequences) },
         Cuts::new(merged * width, column_parts, width.max(1)),
