@@ -12,8 +12,8 @@ fn no_result_depends_on_the_thread_count() {
     for graph in encoders() {
         for (batch, length) in [(1, 5), (1, 300), (9, 33), (40, 7)] {
             let feed = feed(&graph, batch, length);
-            let [one, rest @ ..] =
-                [1, 2, 3, 7].map(|threads| run(&graph, Cpu::new(None, NonZero::new(threads)), &feed));
+            let [one, rest @ ..] = [1, 2, 3, 7]
+                .map(|threads| run(&graph, Cpu { threads: NonZero::new(threads).unwrap(), ..Cpu::default() }, &feed));
             assert!(rest.iter().all(|many| agreement(many, &one) == f64::INFINITY), "{batch}x{length}");
         }
     }
@@ -101,4 +101,19 @@ fn sizes_and_ranks_may_come_from_data() {
         assert_eq!(run(shape).unwrap()[0].1.shape(), wanted);
     }
     assert!(refusal(run(&[4, -1])).contains("cannot reshape [6] to [4,-1]"));
+}
+
+#[test]
+fn no_more_threads_are_started_than_can_run() {
+    assert_eq!(Cpu::new(None, NonZero::new(1000)).threads, std::thread::available_parallelism().unwrap());
+    assert_eq!(Cpu::new(None, NonZero::new(1)).threads.get(), 1);
+}
+
+#[test]
+fn threads_that_share_one_long_token_give_the_codes_of_one_thread() {
+    let graph = qfuse_tests::graph("x = input f32[b,s]\nc = quantize-tokens x\noutput c c\noutput s c.1\noutput z c.2");
+    let feed = feed(&graph, 2, 100_003);
+    let [one, many] =
+        [1, 3].map(|threads| run(&graph, Cpu { threads: NonZero::new(threads).unwrap(), ..Cpu::default() }, &feed));
+    assert_eq!(qfuse_tests::agreement(&one, &many), f64::INFINITY);
 }

@@ -28,6 +28,15 @@ impl Extent {
         Self { low: farther(self.low, other.low), high: farther(self.high, other.high) }
     }
 
+    /// The scale and zero point that [`per_token`] gives a token with this extent.
+    pub fn token_coding(self, isa: Isa) -> (f32, f32) {
+        dispatch!(isa, |simd| {
+            let (scale, zero) =
+                Ends::<_, 1> { low: Vector::splat(simd, self.low), high: Vector::splat(simd, self.high) }.coding();
+            (scale.first(), zero.first())
+        })
+    }
+
     /// The coding that ONNX's `DynamicQuantizeLinear` picks.
     pub fn coding(self) -> Affine {
         let scale = if self.high == self.low { 1.0 } else { (self.high - self.low) / 255.0 };
@@ -204,15 +213,24 @@ fn spread<S: Simd>(
         at.store(&mut zeros, zero);
     });
     for index in 0..rows.rows {
-        let (row, codes, inverse, zero) =
-            (rows.row(index), &mut codes.row(index)[..rows.columns], inverses[index], zeros[index]);
-        sweep!(simd, row.len(), |at| at.store_saturated(
-            codes,
-            smoothed(at, row, smoothing).mul_add(inverse, zero).to_int(),
-            false
-        ));
+        encode(simd, rows.row(index), smoothing, (inverses[index], zeros[index]), codes.row(index));
     }
     codings
+}
+
+#[inline(always)]
+fn encode<S: Simd>(simd: S, row: &[f32], smoothing: Option<&[f32]>, (inverse, zero): (f32, f32), codes: &mut [u8]) {
+    let codes = &mut codes[..row.len()];
+    sweep!(simd, row.len(), |at| at.store_saturated(
+        codes,
+        smoothed(at, row, smoothing).mul_add(inverse, zero).to_int(),
+        false
+    ));
+}
+
+/// The codes that [`per_token`] gives some channels of a token, from its [`Extent::token_coding`].
+pub fn part_of_token(isa: Isa, part: &[f32], (scale, zero): (f32, f32), codes: &mut [u8]) {
+    dispatch!(isa, |simd| encode(simd, part, None, (scale.recip(), zero), codes))
 }
 
 /// Where [`symmetric`] gets each row's largest magnitude from.

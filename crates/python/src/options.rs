@@ -58,7 +58,8 @@ pub(crate) fn parse(keywords: Option<&Bound<PyDict>>) -> PyResult<Options> {
             "target" => options.target = one_of("target", &value)?.unwrap_or_default(),
             "f16" => options.f16 = value.extract()?,
             "threads" => {
-                options.cpu.threads = value.extract().map_err(|_| PyValueError::new_err("threads must be 1 or more"))?
+                let threads = value.extract().map_err(|_| PyValueError::new_err("threads must be 1 or more"))?;
+                options.cpu = qfuse::Cpu::new(Some(options.cpu.isa), Some(threads));
             }
             "isa" => options.cpu.isa = value.extract::<String>()?.parse().map_err(PyValueError::new_err)?,
             other => return Err(PyTypeError::new_err(format!("unexpected keyword argument '{other}'"))),

@@ -12,7 +12,7 @@ use std::{num::NonZero, process::ExitCode, str::FromStr};
 
 #[derive(Args)]
 pub struct MachineArgs {
-    /// Threads to use [default: as many as the process may run]
+    /// The most threads to use [default: as many as the process may run]
     #[arg(long, value_name = "N")]
     threads: Option<NonZero<usize>>,
     /// Instruction set: amx, avx512-vnni, avx-vnni, avx2, neon-i8mm, neon-dotprod or portable

@@ -16,9 +16,10 @@ pub struct Cpu {
 }
 
 impl Cpu {
-    /// The defaults are the best instruction set, and as many threads as the process may run.
+    /// The defaults are the best instruction set, and as many threads as the process may run at once.
+    /// More than that would only wait for each other, and are not started.
     pub fn new(isa: Option<Isa>, threads: Option<NonZero<usize>>) -> Self {
-        let threads = threads.or_else(|| std::thread::available_parallelism().ok());
+        let threads = threads.into_iter().chain(std::thread::available_parallelism()).min();
         Self { isa: isa.unwrap_or_else(Isa::best), threads: threads.unwrap_or(NonZero::<usize>::MIN), fallback: None }
     }
 

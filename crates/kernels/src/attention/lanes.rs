@@ -35,7 +35,13 @@ struct Block<'a> {
 
 /// Adds to each of `sums` the products of `left`, a run of registers for each step, with one column of `right`.
 #[inline(always)]
-fn multiply<S: Simd, const N: usize>(simd: S, left: &[u32], right: Packed, first: usize, sums: &mut [Vector<S, N>; HEIGHT]) {
+fn multiply<S: Simd, const N: usize>(
+    simd: S,
+    left: &[u32],
+    right: Packed,
+    first: usize,
+    sums: &mut [Vector<S, N>; HEIGHT],
+) {
     let (strip, lane) = (&right.cells[first / S::LANES * right.layout.strip_cells()..], first % S::LANES);
     for (left, right) in left.chunks_exact(N * S::LANES).zip(strip[lane..].chunks_exact(S::LANES)) {
         let left = Span::<S, N>::new(simd, 0, S::LANES).load(left);
@@ -60,12 +66,19 @@ fn transposed<S: Simd>(simd: S, matrix: Matrix<f32>, first: usize) -> [Vector<S>
 
 impl Tiled<'_> {
     #[inline(always)]
-    pub(super) fn run_in_lanes<S: Simd>(&self, simd: S, queries: Range<usize>, mut out: MatrixMut<f32>, scratch: &mut Scratch) {
+    pub(super) fn run_in_lanes<S: Simd>(
+        &self,
+        simd: S,
+        queries: Range<usize>,
+        mut out: MatrixMut<f32>,
+        scratch: &mut Scratch,
+    ) {
         let (visibility, visible) = (&scratch.visibility, &scratch.visibility.keys[..]);
         let operands = outline!(simd, self.pack(simd, visible, &mut scratch.operands));
         let key_bias = self.key_bias(visible, operands.keys.packed.layout.columns, &mut scratch.key_bias);
         let longest = key_bias.len().max(self.queries.columns).max(self.values.columns).next_multiple_of(S::LANES);
-        let (floats, mask_rows) = scratch.scores.take::<f32>(3 * S::LANES * longest).split_at_mut(2 * S::LANES * longest);
+        let (floats, mask_rows) =
+            scratch.scores.take::<f32>(3 * S::LANES * longest).split_at_mut(2 * S::LANES * longest);
         let cells = scratch.cells.take::<u32>(2 * S::LANES * longest / 4);
         for start in (queries.start / (2 * S::LANES) * 2 * S::LANES..queries.end).step_by(2 * S::LANES) {
             let own = start.max(queries.start)..queries.end.min(start + 2 * S::LANES);
@@ -107,7 +120,9 @@ impl Tiled<'_> {
         }
 
         let (channels, scales) = (self.values.columns, values.scales.unwrap_or_default());
-        for (index, results) in block.floats.chunks_exact_mut(height::<S>() * run).take(channels.div_ceil(height::<S>())).enumerate() {
+        for (index, results) in
+            block.floats.chunks_exact_mut(height::<S>() * run).take(channels.div_ceil(height::<S>())).enumerate()
+        {
             let mut sums = [Vector::<S, N>::splat(simd, 0); HEIGHT];
             multiply(simd, weights, values.packed, index * height::<S>(), &mut sums);
             for channel in 0..height::<S>() {
@@ -115,7 +130,8 @@ impl Tiled<'_> {
             }
         }
         for first in (0..channels).step_by(S::LANES) {
-            let (scales, results) = (Vector::load(simd, &scales[first..]), &block.floats[first * run..][..S::LANES * run]);
+            let (scales, results) =
+                (Vector::load(simd, &scales[first..]), &block.floats[first * run..][..S::LANES * run]);
             for register in 0..N {
                 let square = transposed(simd, Matrix::new(results, S::LANES, run), register * S::LANES);
                 for lane in 0..S::LANES {
@@ -142,24 +158,36 @@ impl Tiled<'_> {
             }
         }
         let mut ends = Ends::new(simd);
-        block.floats[..depth * run].chunks_exact(run).for_each(#[inline(always)] |channel| ends.include_lanes(at.load(channel)));
+        block.floats[..depth * run].chunks_exact(run).for_each(
+            #[inline(always)]
+            |channel| ends.include_lanes(at.load(channel)),
+        );
         let (scale, zero) = ends.coding();
         let (inverse, codes) = (scale.under(1.0), &mut block.cells[..depth.div_ceil(4) * run]);
-        interleave::<S, 4, N>(simd, depth, block.floats, codes, #[inline(always)] |values| {
-            values.mul_add(inverse, zero).min(255.0).to_int().int_max(0)
-        });
+        interleave::<S, 4, N>(
+            simd,
+            depth,
+            block.floats,
+            codes,
+            #[inline(always)]
+            |values| values.mul_add(inverse, zero).min(255.0).to_int().int_max(0),
+        );
 
         let (scale, less_zero, keys) = (scale * self.scale, (zero * -1.0).to_int(), &block.operands.keys);
         let mut peak = Vector::splat(simd, f32::NEG_INFINITY);
-        let tiles = block.floats.chunks_exact_mut(height::<S>() * run).take(block.visible.len().div_ceil(height::<S>()));
+        let tiles =
+            block.floats.chunks_exact_mut(height::<S>() * run).take(block.visible.len().div_ceil(height::<S>()));
         for (index, scores) in tiles.enumerate() {
             let (first, mut sums) = (index * height::<S>(), [less_zero; HEIGHT]);
-            let column_sums = &keys.packed.cells[(first / S::LANES + 1) * keys.packed.layout.strip_cells() - S::LANES + first % S::LANES..][..height::<S>()];
+            let column_sums = &keys.packed.cells
+                [(first / S::LANES + 1) * keys.packed.layout.strip_cells() - S::LANES + first % S::LANES..]
+                [..height::<S>()];
             for key in 0..height::<S>() {
                 sums[key] = less_zero.int_mul(column_sums[key]);
             }
             multiply(simd, codes, keys.packed, first, &mut sums);
-            let (scales, bias) = (&keys.scales.unwrap_or_default()[first..][..height::<S>()], &block.key_bias[first..][..height::<S>()]);
+            let (scales, bias) =
+                (&keys.scales.unwrap_or_default()[first..][..height::<S>()], &block.key_bias[first..][..height::<S>()]);
             for key in 0..height::<S>() {
                 let score = (sums[key].to_float() * scale).mul_add(scales[key], bias[key]);
                 at.store(&mut scores[key * run..], score);
@@ -180,7 +208,10 @@ impl Tiled<'_> {
                 let (seen, beyond) = row.split_at_mut(block.visible.len());
                 seen.fill(0.0);
                 beyond.fill(f32::NEG_INFINITY);
-                self.mask.inspect(#[inline(always)] |mask| mask.add_row(query, block.visible, seen));
+                self.mask.inspect(
+                    #[inline(always)]
+                    |mask| mask.add_row(query, block.visible, seen),
+                );
             }
             let (rows, mut peak) = (Matrix::new(rows, S::LANES, width), Vector::splat(simd, f32::NEG_INFINITY));
             for (index, scores) in block.floats[..width * run].chunks_exact_mut(S::LANES * run).enumerate() {

@@ -110,7 +110,8 @@ impl<'a> Head<'a> {
                 blocks::prepare(isa, operands, format, p_scale.0, &mut scratch.operands)
             }
         };
-        let ([queries, keys, values], Self { mask, repeats_mask, scale, bend, zero_undefined_rows, .. }) = (operands, *self);
+        let ([queries, keys, values], Self { mask, repeats_mask, scale, bend, zero_undefined_rows, .. }) =
+            (operands, *self);
         let hiding_gap = self.products.hiding_gap();
         Tiled { queries, keys, values, mask, repeats_mask, hiding_gap, scale, bend, scheme, zero_undefined_rows }.run(
             isa,

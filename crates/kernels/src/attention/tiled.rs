@@ -180,7 +180,8 @@ impl Tiled<'_> {
         // Blocks of values are counted in tokens, so none may be left out between them.
         scratch.visibility.find(simd, self, value_scales.stride == 0);
         // Where products are far faster than the rest, or take one kind of byte, the GEMM knows best.
-        if matches!(self.scheme, Scheme::Int8) && self.bend.is_none() && simd.block_height() == 1 && S::DOT_OFFSET == 0 {
+        if matches!(self.scheme, Scheme::Int8) && self.bend.is_none() && simd.block_height() == 1 && S::DOT_OFFSET == 0
+        {
             return with_best_dot!(simd, outline!(simd, self.run_in_lanes(simd, queries, out, scratch)));
         }
         let (visibility, visible) = (&scratch.visibility, &scratch.visibility.keys[..]);

@@ -34,6 +34,7 @@ impl Case {
     fn run(&self, isa: Isa, products: Products, zero_undefined_rows: bool) -> Vec<f32> {
         let ([queries, keys, depth, width], [q, k, v]) = (self.sizes, &self.operands);
         let head = Head {
+            repeats_mask: false,
             queries: Matrix::new(q, queries, depth),
             keys: Keys::Rows(Matrix::new(k, keys, depth)),
             values: Matrix::new(v, keys, width),

@@ -156,7 +156,8 @@ impl<'a> Producer for Heads<'a> {
                     .map_or(Plane::ONE, |scale| scale.plane(scale.start(index), usize::from(part == 1)))
             };
             let mask_start = self.mask.as_ref().map(|mask| mask.heads.at(index));
-            let repeats_mask = last_mask.replace(mask_start) == Some(mask_start) && self.scales.iter().all(Option::is_none);
+            let repeats_mask =
+                last_mask.replace(mask_start) == Some(mask_start) && self.scales.iter().all(Option::is_none);
             let is_boolean = self.call.operands[3].is_some_and(|mask| mask.dtype == DType::Bool);
             let mask = self.mask.as_ref().map(|mask| {
                 let values = if is_boolean {

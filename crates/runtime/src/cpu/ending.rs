@@ -162,9 +162,31 @@ pub(super) fn has_one_coding(call: &Call, dtype: DType) -> bool {
     is_plain && call.operands[1..].iter().flatten().all(|view| view.shape.iter().all(|&size| size == 1))
 }
 
+/// Quantizes tokens that are whole images, each with all threads.
+fn long_tokens(call: &Call, values: Matrix<f32>, results: &mut [Output]) {
+    let grid = || (Cuts::whole(1), Cuts::new(values.columns, call.team.threads(), 64));
+    for index in 0..values.rows {
+        let (row, extent) = (values.row(index), Mutex::default());
+        call.team.blocks(&mut None::<MatrixMut<u8>>, grid(), |_, part, _, _| {
+            widen(&extent, Extent::of(call.isa, &row[part]))
+        });
+        let extent = extent.into_inner().unwrap_or_else(PoisonError::into_inner);
+        let (scale, zero) = extent.token_coding(call.isa);
+        (cast_slice_mut(results[1].data())[index], results[2].data()[index]) = (scale, zero as i32 as u8);
+        let mut codes = MatrixMut::new(&mut results[0].data()[index * row.len()..], 1, row.len());
+        call.team.blocks(&mut codes, grid(), |_, part, mut codes, _| {
+            quantize::part_of_token(call.isa, &row[part], (scale, zero), codes.row(0));
+        });
+    }
+}
+
 /// An ending as an operator of its own.
 pub(super) fn alone(call: &Call, ending: Ending, results: &mut [Output]) {
     let (values, extent) = (matrix::<f32>(call.operand(0)), Mutex::default());
+    let is_long = values.rows < call.team.threads() && call.team.tasks_for(values.columns / 4) > 1;
+    if ending == Ending::PerToken && call.operands[1].is_none() && is_long {
+        return long_tokens(call, values, results);
+    }
     if ending == Ending::Dynamic {
         call.team.blocks(&mut None::<MatrixMut<u8>>, row_grid(call, values), |rows, _, _, _| {
             widen(
