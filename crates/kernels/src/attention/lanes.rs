@@ -134,9 +134,9 @@ impl Tiled<'_> {
                 (Vector::load(simd, &scales[first..]), &block.floats[first * run..][..S::LANES * run]);
             for register in 0..N {
                 let square = transposed(simd, Matrix::new(results, S::LANES, run), register * S::LANES);
-                for lane in 0..S::LANES {
+                for (lane, &row) in square.iter().enumerate().take(S::LANES) {
                     if register * S::LANES + lane < out.rows() {
-                        (square[lane] * scales).store(&mut out.row(register * S::LANES + lane)[first..]);
+                        (row * scales).store(&mut out.row(register * S::LANES + lane)[first..]);
                     }
                 }
             }
