@@ -185,6 +185,8 @@ impl Lowering<'_> {
         let Spread { lanes, pieces, threads, is_sparse } = Spread::new(count, width, rotates, self.card.multiprocessors);
         let spills = lanes == MOST_LANES && pieces > MOST_PIECES;
         let copies = 1 + usize::from(rows.branches[1].codes.is_some());
+        // Left alone, the compiler spends registers on early loads, and too few rows are in flight to fill the memory bus.
+        let blocks = if is_sparse || copies > 1 || pieces > MOST_PIECES { 1 } else { (768 / threads).max(1) };
         let spill = spills.then(|| self.scratch(DType::F32, &[copies, count, pieces * lanes * PIECE])).transpose()?;
         let mut columns = rows.branches.iter().flat_map(|branch| [&branch.weight, &branch.shift, &branch.smoothing]).flatten();
         let ending = how.ending.map_or("None".into(), |ending| format!("{ending:?}"));
@@ -195,7 +197,7 @@ impl Lowering<'_> {
             .alias("Sum", how.sum)
             .alias("Rounding", how.rounding)
             .constant("THREADS", threads)
-            .constant("BLOCKS", if is_sparse { 1 } else { dev("PIECES").map_or(1, |given| given[2]) })
+            .constant("BLOCKS", dev("PIECES").filter(|_| !is_sparse).map_or(blocks, |given| given[2]))
             .constant("LANES", lanes)
             .constant("PIECES", if spills { 0 } else { pieces })
             .constant("WHOLE", width % PIECE == 0)
