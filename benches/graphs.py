@@ -39,7 +39,9 @@ class Graph:
     def save(self, feed: Feed, outputs: list[str], opset: int = 23, axes: tuple[str, ...] = ()) -> Path:
         """`axes` names the first axes of every input."""
         inputs = [
-            helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(array.dtype), [*axes, *array.shape[len(axes):]])
+            helper.make_tensor_value_info(
+                name, helper.np_dtype_to_tensor_dtype(array.dtype), [*axes, *array.shape[len(axes) :]]
+            )
             for name, array in feed.items()
         ]
         results = [helper.make_empty_tensor_value_info(name) for name in outputs]
@@ -48,7 +50,9 @@ class Graph:
         return self.path
 
 
-def token_kernel(graph: Graph, variant: str, dtype: type, rows: int, width: int, smoothed: bool = True) -> tuple[Feed, list[str]]:
+def token_kernel(
+    graph: Graph, variant: str, dtype: type, rows: int, width: int, smoothed: bool = True
+) -> tuple[Feed, list[str]]:
     narrow = helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
     feed: Feed = {"x": RANDOM.normal(size=(rows, 2 * width if variant == "silu-mul" else width)).astype(dtype)}
 
@@ -100,7 +104,9 @@ def attention_graph(folder: Path, feed: Feed, int8: bool = False, order: tuple[i
     def cast(x: str, dtype: np.dtype[Any]) -> str:
         return x if feed["q"].dtype == np.float32 else graph.op("Cast", x, to=helper.np_dtype_to_tensor_dtype(dtype))
 
-    q, k, v = (graph.op("Transpose", coded(cast(name, np.dtype(np.float32)), 0.04, np.int8), perm=order) for name in "qkv")
+    q, k, v = (
+        graph.op("Transpose", coded(cast(name, np.dtype(np.float32)), 0.04, np.int8), perm=order) for name in "qkv"
+    )
     scores = graph.op("MatMul", q, graph.op("Transpose", k, perm=[0, 1, 3, 2]))
     weights = graph.op("Softmax", graph.op("Mul", scores, graph.constant(feed["q"].shape[-1] ** -0.5)))
     out = graph.op("Transpose", graph.op("MatMul", coded(weights, 1 / 2550, np.uint8), v), perm=order)

@@ -51,7 +51,9 @@ def per_token(variant: str, tokens: int, width: int) -> Work:
         if variant == "silu-mul":
             return codes(F.silu(x) * other)
         h = x + other
-        return h, codes(F.layer_norm(h, (width,), weight, shift) if variant == "layer" else F.rms_norm(h, (width,), weight, 1e-5))
+        return h, codes(
+            F.layer_norm(h, (width,), weight, shift) if variant == "layer" else F.rms_norm(h, (width,), weight, 1e-5)
+        )
 
     return compiled(kernel), lambda: [random(tokens, width), random(tokens, width), random(width), random(width)]
 
@@ -63,7 +65,9 @@ def compiled(function: Callable[..., Any]) -> Any:
 def work(kind: str, sizes: list[int]) -> Work:
     if kind == "copy":
         return Tensor.copy_, lambda: [random(sizes[0] // 2) for _ in range(2)]
-    return encoder(*sizes) if kind == "encoder" else attention(*sizes) if kind == "attention" else per_token(kind, *sizes)
+    return (
+        encoder(*sizes) if kind == "encoder" else attention(*sizes) if kind == "attention" else per_token(kind, *sizes)
+    )
 
 
 def microseconds(run: Callable[[], object]) -> float:

@@ -95,7 +95,15 @@ def rows(g: Bundle) -> Iterator[str]:
 
 
 def products(g: Bundle) -> Iterator[str]:
-    sizes = (1, 64, 16), (7, 45, 19), (128, 768, 768), (130, 3072, 776), (1500, 200, 1000), (4099, 768, 1536)
+    sizes: tuple[tuple[int, int, int], ...] = (
+        (1, 64, 16),
+        (7, 45, 19),
+        (128, 768, 768),
+        (130, 3072, 776),
+        (1500, 200, 1000),
+        (4099, 768, 1536),
+    )
+    sizes += ((128, 3072, 768), (4200, 4096, 3080))
     for index, (count, depth, columns) in enumerate(sizes):
         y = g.op("Add", g.op("MatMul", g.input(count, depth), g.random(depth, columns)), g.random(columns))
         yield g.op("Add", g.op("Relu", y), g.input(count, columns)) if index % 2 else y

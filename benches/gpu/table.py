@@ -35,7 +35,12 @@ def groups(qfuse: Qfuse, match: str) -> Iterator[tuple[Path, list[str], list[Row
     shapes = [(1, 128, 2.0), (32, 128, 1.7), (64, 512, 1.7)]
     for name, sizes, count in ("BERT-base", models.BERT, 3), ("MiniLM-L6", models.MINILM, 2):
         rows = [
-            Row(f"{name} {batch}x{length}", ["encoder", *sizes.values(), batch, length], {"batch": batch, "sequence": length}, target)
+            Row(
+                f"{name} {batch}x{length}",
+                ["encoder", *sizes.values(), batch, length],
+                {"batch": batch, "sequence": length},
+                target,
+            )
             for batch, length, target in shapes[:count]
         ]
         if rows := [row for row in rows if match in row.name]:
@@ -53,7 +58,11 @@ def groups(qfuse: Qfuse, match: str) -> Iterator[tuple[Path, list[str], list[Row
         row = Row(f"{name} to int8", [variant, TOKENS, WIDTH], {"tokens": TOKENS}, target, moved=each * TOKENS * WIDTH)
         if match in row.name:
             graph = Graph(qfuse.folder())
-            yield graph.save(*token_kernel(graph, variant, np.float16, 1, WIDTH, smoothed=False), axes=("tokens",)), [], [row]
+            yield (
+                graph.save(*token_kernel(graph, variant, np.float16, 1, WIDTH, smoothed=False), axes=("tokens",)),
+                [],
+                [row],
+            )
 
 
 class Baseline:
@@ -74,7 +83,8 @@ def show(qfuse: Qfuse, match: str, has_baseline: bool) -> None:
     work = list(groups(qfuse, match))
     copied = 1 << 30
     wanted: dict[str, list[str | int]] = {row.name: row.baseline for _, _, rows in work for row in rows}
-    baselines = {name: Baseline(how) for name, how in (wanted | {"copy": ["copy", copied]}).items() if has_baseline}
+    wanted["copy"] = ["copy", copied]
+    baselines = {name: Baseline(how) for name, how in wanted.items() if has_baseline}
     with ThreadPoolExecutor() as pool:
         list(pool.map(lambda group: qfuse("compile", group[0], "-o", group[0].with_suffix(".qf"), *group[1]), work))
     for baseline in baselines.values():

@@ -175,3 +175,22 @@ fn on_a_card_bad_calls_are_refused_and_the_next_is_served() {
     let huge = graph(&huge);
     assert!(refusal(on_gpu(&huge).run(&feed(&huge, 2, 1))).contains("too little memory"));
 }
+
+#[test]
+fn every_tiling_of_a_product_compiles() {
+    for (rows, depth, columns, ending, marks) in [
+        (128, 1536, 768, "y = cast(\"f32\") p", "SPLITS = 4"),
+        (4096, 384, 3072, "y = gelu p", "RESIDENT = 6"),
+        (8192, 2048, 2048, "y = cast(\"f32\") p", "PAIRS = 2"),
+        (4096, 384, 2304, "y = cast(\"f32\") p", "TEAMS = 2"),
+    ] {
+        let text = format!(
+            "x = input f32[b,{depth}]\nw = constant f32[{depth},{columns}]\np = matmul x w\n{ending}\noutput y y"
+        );
+        let graph = fused(&text, Options::default());
+        let kernels = Cuda { f16: true, portable: false }.kernels(&graph, &feed(&graph, rows, 1), HOPPER).unwrap();
+        let product = kernels.iter().find(|kernel| kernel.name == "hopper_product").unwrap();
+        assert!(product.source.contains(marks), "{}", product.source);
+        qfuse_cuda::compile(product, HOPPER.capability).unwrap();
+    }
+}

@@ -29,18 +29,23 @@ DEVICE void copy_tile(const void* from, i64 pitch, int height, int length, Place
 template <bool TRANSPOSED = false> DEVICE void load_matrices(u32 (&r)[4], u32 address) {
 #define LOAD_MATRICES(HOW)                                                               \
   asm volatile("ldmatrix.sync.aligned.m8n8.x4" HOW ".shared.b16 {%0, %1, %2, %3}, [%4];" \
-               : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3]) : "r"(address) : "memory")
+               : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3])                          \
+               : "r"(address)                                                            \
+               : "memory")
   if constexpr (TRANSPOSED) LOAD_MATRICES(".trans");
   else LOAD_MATRICES("");
 }
 
 // The row and byte that a lane points `load_matrices` at, for 16 rows of a left operand and of a right one.
-DEVICE int2 left_corner() { return {lane_index() % 16, lane_index() / 16 * 16}; }
+DEVICE int2 left_corner() {
+  return {lane_index() % 16, lane_index() / 16 * 16};
+}
 DEVICE int2 right_corner() { return {lane_index() % 8 + lane_index() / 16 * 8, lane_index() / 8 % 2 * 16}; }
 
-#define MMA(HOW, C)                                                                                         \
-  asm("mma.sync.aligned." HOW " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"            \
-      : C(sums[0]), C(sums[1]), C(sums[2]), C(sums[3]) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+#define MMA(HOW, C)                                                                              \
+  asm("mma.sync.aligned." HOW " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : C(sums[0]), C(sums[1]), C(sums[2]), C(sums[3])                                           \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
 
 // sums[16, 8] += a[16, 32 bytes] · b[8, 32 bytes]ᵀ
 template <class A, class B = A, class Sum> DEVICE void mma(Sum* sums, const u32 (&a)[4], u32 b0, u32 b1) {
@@ -54,14 +59,17 @@ template <class A, class B = A, class Sum> DEVICE void mma(Sum* sums, const u32 
     // Ampere has no FP8. Moved into an f16, a code is its value over 256; the caller makes up for that.
     const auto half = [](u32 codes) { return (codes & 0x80008000) | (codes >> 1 & 0x3f803f80); };
     UNROLL for (int shift = 0; shift < 16; shift += 8)
-      mma<f16>(sums, {half(a[0] << shift), half(a[1] << shift), half(a[2] << shift), half(a[3] << shift)}, half(b0 << shift), half(b1 << shift));
+      mma<f16>(sums, {half(a[0] << shift), half(a[1] << shift), half(a[2] << shift), half(a[3] << shift)},
+               half(b0 << shift), half(b1 << shift));
   } else {
     // An f32 is the sum of two TF32 numbers, and three of their four products keep its precision.
-    const auto tf32 = [&](const u32 (&a)[4], u32 b0, u32 b1) { MMA("m16n8k8.row.col.f32.tf32.tf32.f32", "+f"); };
+    const auto tf32 = [&](const u32(&a)[4], u32 b0, u32 b1) { MMA("m16n8k8.row.col.f32.tf32.tf32.f32", "+f"); };
     const auto high = [](u32 x) { return x & 0xffffe000; };
     // An infinity must meet only the leading part, or it would turn into NaN.
     const auto finite = [](u32 x) { return fabsf(__uint_as_float(x)) < INFINITY ? x : 0; };
-    const auto low = [&](u32 x) { return __float_as_uint(__uint_as_float(finite(x)) - __uint_as_float(high(finite(x)))) + 0x1000; };
+    const auto low = [&](u32 x) {
+      return __float_as_uint(__uint_as_float(finite(x)) - __uint_as_float(high(finite(x)))) + 0x1000;
+    };
     tf32({low(a[0]), low(a[1]), low(a[2]), low(a[3])}, high(finite(b0)), high(finite(b1)));
     tf32({high(finite(a[0])), high(finite(a[1])), high(finite(a[2])), high(finite(a[3]))}, low(b0), low(b1));
     tf32({high(a[0]), high(a[1]), high(a[2]), high(a[3])}, high(b0), high(b1));

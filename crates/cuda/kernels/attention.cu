@@ -16,8 +16,10 @@ struct Shared {
 };
 USES_SHARED(Shared);
 
-template <int ROWS, int COLUMNS> DEVICE void fetch(u8* to, const T* head, i64 stride, int first, int rows, int columns) {
-  copy_tile<ROWS, COLUMNS * sizeof(T), THREADS>(head + first * stride, stride * sizeof(T), rows - first, columns * sizeof(T),
+template <int ROWS, int COLUMNS>
+DEVICE void fetch(u8* to, const T* head, i64 stride, int first, int rows, int columns) {
+  copy_tile<ROWS, COLUMNS * sizeof(T), THREADS>(
+      head + first * stride, stride * sizeof(T), rows - first, columns * sizeof(T),
       [=](int row, int byte) { return shared_address(to) + row * (COLUMNS * sizeof(T) + 16) + byte; });
 }
 
@@ -27,7 +29,8 @@ DEVICE void multiply_keys(Scores (&x)[SLABS], const u8* q, const u8* k) {
       return shared_address(tile) + (row + corner.x) * KEY_PITCH + byte + corner.y;
     };
     u32 left[SLABS][4], right[4];
-    UNROLL for (int slab = 0; slab < SLABS; ++slab) load_matrices(left[slab], at(q, 16 * slab, left_corner()));
+    UNROLL for (int slab = 0; slab < SLABS; ++slab)
+      load_matrices(left[slab], at(q, 16 * slab, left_corner()));
     UNROLL for (int key = 0; key < KEY_TILE; key += 16) {
       load_matrices(right, at(k, key, right_corner()));
       UNROLL for (int slab = 0; slab < SLABS; ++slab) {
@@ -39,16 +42,20 @@ DEVICE void multiply_keys(Scores (&x)[SLABS], const u8* q, const u8* k) {
 }
 
 // Adds the weighted values to `out`. 16-bit weights are summed too, by a product with ones.
-template <class E> DEVICE void multiply_values(float (&out)[SLABS][WIDTH / 2], float (&totals)[SLABS][4], const Scores (&x)[SLABS], const u8* v) {
+template <class E>
+DEVICE void multiply_values(float (&out)[SLABS][WIDTH / 2], float (&totals)[SLABS][4], const Scores (&x)[SLABS],
+                            const u8* v) {
   if constexpr (is_half<E>) {
     UNROLL for (int key = 0; key < KEY_TILE; key += 16) {
       u32 left[SLABS][4], right[4];
       UNROLL for (int slab = 0; slab < SLABS; ++slab) {
-        UNROLL for (int i = 0; i < 4; ++i) left[slab][i] = pack_pair<E>(x[slab][key / 2 + 2 * i], x[slab][key / 2 + 2 * i + 1]);
+        UNROLL for (int i = 0; i < 4; ++i)
+          left[slab][i] = pack_pair<E>(x[slab][key / 2 + 2 * i], x[slab][key / 2 + 2 * i + 1]);
         mma<E>(totals[slab], left[slab], pack_pair<E>(1, 1), pack_pair<E>(1, 1));
       }
       UNROLL for (int column = 0; column < WIDTH; column += 16) {
-        load_matrices<true>(right, shared_address(v) + (key + left_corner().x) * VALUE_PITCH + 2 * column + left_corner().y);
+        load_matrices<true>(right,
+                            shared_address(v) + (key + left_corner().x) * VALUE_PITCH + 2 * column + left_corner().y);
         UNROLL for (int slab = 0; slab < SLABS; ++slab) {
           mma<E>(out[slab] + column / 2, left[slab], right[0], right[1]);
           mma<E>(out[slab] + column / 2 + 4, left[slab], right[2], right[3]);
@@ -66,7 +73,8 @@ template <class E> DEVICE void multiply_values(float (&out)[SLABS][WIDTH / 2], f
         const u8* at = own + key * VALUE_PITCH + 4 * column;
         mma<E>(sums, {weight(0), weight(2), weight(1), weight(3)}, *(const u32*)at, *(const u32*)(at + VALUE_PITCH));
       }
-      UNROLL for (int i = 0; i < 4; ++i) out[0][column / 2 + i] += sums[i];
+      UNROLL for (int i = 0; i < 4; ++i)
+        out[0][column / 2 + i] += sums[i];
     }
   }
 }
@@ -75,7 +83,7 @@ DEVICE float bent(const Params& p, float score) {
   return p.bend_factor * (BEND == Tanh ? tanhf(score) : nearest_code<BendCode>(score, p.bend_zero) - p.bend_zero);
 }
 
-KERNEL(THREADS, BLOCKS) {
+KERNEL(THREADS, 1) {
   Shared& s = dynamic_shared<Shared>();
   const u32 query_tiles = ceil_div(p.queries, QUERY_TILE), head = blockIdx.x / query_tiles;
   // Under a causal mask the last queries take longest, so they start first.
@@ -125,12 +133,20 @@ KERNEL(THREADS, BLOCKS) {
         shrink = softmax[slab].raise(x[slab], p.scale);
         softmax[slab].weigh_products(x[slab], p.scale, 0);
       } else {
-        if constexpr (BEND != Straight) UNROLL for (float& score : x[slab]) score = bent(p, score * p.scale);
+        if constexpr (BEND != Straight) {
+          UNROLL
+          for (float& score : x[slab])
+            score = bent(p, score * p.scale);
+        }
         mask_scores(p, x[slab], BEND == Straight ? p.scale : 1.f, mask, own);
         shrink = softmax[slab].raise(x[slab], 1);
         softmax[slab].weigh(x[slab], 0);
       }
-      if constexpr (ROUNDING == Before) UNROLL for (float& weight : x[slab]) weight = nearest_code<Code>(weight * p.gain);
+      if constexpr (ROUNDING == Before) {
+        UNROLL
+        for (float& weight : x[slab])
+          weight = nearest_code<Code>(weight * p.gain);
+      }
       if (has_totals) {
         each_score(own, p.weight_scales_stride, p.weight_scales_step, [&](int i, bool, i64 at) {
           const float scale = get<float>(HEAD_OF(weight_scales), at), share = x[slab][i] / totals[slab][i / 2 % 2 * 2];
@@ -138,11 +154,13 @@ KERNEL(THREADS, BLOCKS) {
         });
         continue;
       }
-      UNROLL for (int i = 0; i < WIDTH / 2; ++i) out[slab][i] *= i / 2 % 2 ? shrink.y : shrink.x;
+      UNROLL for (int i = 0; i < WIDTH / 2; ++i)
+        out[slab][i] *= i / 2 % 2 ? shrink.y : shrink.x;
       totals[slab][0] *= shrink.x, totals[slab][2] *= shrink.y;
       if constexpr (!is_half<T>) {
         float sums[2] = {};
-        UNROLL for (int i = 0; i < KEY_TILE / 2; ++i) sums[i / 2 % 2] += x[slab][i];
+        UNROLL for (int i = 0; i < KEY_TILE / 2; ++i)
+          sums[i / 2 % 2] += x[slab][i];
         totals[slab][0] += sum_across<4, 0>(sums[0]), totals[slab][2] += sum_across<4, 0>(sums[1]);
       }
     }
@@ -152,7 +170,8 @@ KERNEL(THREADS, BLOCKS) {
   UNROLL for (int slab = 0; slab < SLABS; ++slab) {
     const int first_query = warp_query + 16 * slab;
     const float inverse[2] = {ROUNDING == After ? 1 : 1 / totals[slab][0], ROUNDING == After ? 1 : 1 / totals[slab][2]};
-    store_rows<WIDTH, WHOLE>(result + first_query * i64(p.out_stride), p.out_stride, queries - first_query, p.width,
+    store_rows<WIDTH, WHOLE>(
+        result + first_query * i64(p.out_stride), p.out_stride, queries - first_query, p.width,
         [&](int i) { return defined(out[slab][i] * inverse[i / 2 % 2], totals[slab][i / 2 % 2 * 2]); });
   }
 }

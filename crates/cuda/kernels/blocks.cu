@@ -3,7 +3,8 @@
 #include "threads.cuh"
 
 KERNEL(THREADS, 1) {
-  const u32 across = ceil_div(p.width, p.block_width), down = ceil_div(p.tokens, TOKENS), head = blockIdx.x / across / down;
+  const u32 across = ceil_div(p.width, p.block_width), down = ceil_div(p.tokens, TOKENS),
+            head = blockIdx.x / across / down;
   const int top = blockIdx.x / across % down * TOKENS, left = blockIdx.x % across * p.block_width;
   const int height = min(TOKENS, p.tokens - top), width = min(p.block_width, p.width - left);
   const auto* from = p.x + offset_of(head, p.heads, p.x_heads) + i64(top) * p.x_stride + left;

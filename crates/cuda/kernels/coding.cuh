@@ -14,5 +14,7 @@ struct TokenCoding {
     zero = rintf(below * inverse), gain = inverse * (1.f / 255), offset = zero * (1.f / 255);
   }
   // In the low byte.
-  DEVICE u32 code(float x) const { return __float_as_uint(fmaf(__saturatef(fmaf(x, gain, offset)), 255.f, ROUNDER)); }
+  DEVICE u32 code(float x) const {
+    return __float_as_uint(fmaf(__saturatef(fmaf(x, gain, offset)), 255.f, ROUNDER));
+  }
 };

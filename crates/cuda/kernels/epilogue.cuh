@@ -10,7 +10,8 @@ struct RowTerms {
 
   RowTerms() = default;
   DEVICE RowTerms(const Params& p, u32 row)
-      : scale(get<float>(p.row_scales, row / p.rows_per_scale, 1)), zero(get<int>(p.row_zeros, row / p.rows_per_zero)) {}
+      : scale(get<float>(p.row_scales, row / p.rows_per_scale, 1)),
+        zero(get<int>(p.row_zeros, row / p.rows_per_zero)) {}
 };
 
 struct alignas(16) ColumnTerms {
@@ -20,8 +21,10 @@ struct alignas(16) ColumnTerms {
   ColumnTerms() = default;
   // `weight_row` counts through all the matrices of the right operand.
   DEVICE ColumnTerms(const Params& p, int column, i64 weight_row)
-      : scale(get<float>(p.column_scales, column, 1)), bias(get<float>(p.bias, column)),
-        sum(get<int>(p.column_sums, weight_row)), zero(get<int>(p.column_zeros, weight_row)) {}
+      : scale(get<float>(p.column_scales, column, 1)),
+        bias(get<float>(p.bias, column)),
+        sum(get<int>(p.column_sums, weight_row)),
+        zero(get<int>(p.column_zeros, weight_row)) {}
 };
 
 // `left_row` counts through all the matrices of the left operand.
@@ -32,7 +35,8 @@ DEVICE RowTerms row_terms(const Params& p, u32 row, i64 left_row) {
 }
 
 // `residual_at` is asked for the element's place only if there is a residual.
-template <class Place> DEVICE auto finish(const Params& p, Sum sum, RowTerms row, ColumnTerms column, Place residual_at) {
+template <class Place>
+DEVICE auto finish(const Params& p, Sum sum, RowTerms row, ColumnTerms column, Place residual_at) {
   if constexpr (HAS(p.row_zeros)) sum -= row.zero * column.sum;
   if constexpr (HAS(p.column_zeros)) sum -= column.zero * row.centred_sum;
   if constexpr (same<decltype(p.out), i32*>) return sum;

@@ -16,11 +16,15 @@ KERNEL(256, 1) {
   };
   float2* reaches = (float2*)p.reaches;
   float reach[2] = {};
-  const auto extend = [&](float below, float above) { reach[0] = larger(reach[0], below), reach[1] = larger(reach[1], above); };
+  const auto extend = [&](float below, float above) {
+    reach[0] = larger(reach[0], below), reach[1] = larger(reach[1], above);
+  };
   if constexpr (HAS(p.codes)) {
     for (int i = threadIdx.x; i < p.parts; i += 256) extend(reaches[row * p.parts + i].x, reaches[row * p.parts + i].y);
   } else {
-    each_piece([&](Piece& piece, int) { EACH_ELEMENT extend(-piece[e], piece[e]); });
+    each_piece([&](Piece& piece, int) {
+      EACH_ELEMENT extend(-piece[e], piece[e]);
+    });
   }
   across<256, 0>(reach, [](float a, float b) { return larger(a, b); });
   if constexpr (!HAS(p.codes)) {
@@ -37,7 +41,8 @@ KERNEL(256, 1) {
   if (part == 0 && threadIdx.x == 0) put(p.scales, row, coding.scale), put(p.zeros, row, coding.zero);
   each_piece([&](Piece& piece, int column) {
     u32 words[8];
-    EACH_ELEMENT words[e] = DYNAMIC ? narrow<u8>(nearest_code<u8>(piece[e] / coding.scale, coding.zero)) : coding.code(piece[e]);
+    EACH_ELEMENT
+      words[e] = DYNAMIC ? narrow<u8>(nearest_code<u8>(piece[e] / coding.scale, coding.zero)) : coding.code(piece[e]);
     store_bytes<WHOLE>(p.codes + i64(row) * p.width, column, p.width, words);
   });
 }

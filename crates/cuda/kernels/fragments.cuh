@@ -20,20 +20,26 @@ DEVICE void store_rows(T* first, i64 pitch, int height, int width, Value value) 
       UNROLL for (int j = 0; j < COLUMNS / 8; j += 4) {
         // A transpose among four lanes gives each of them 16 neighbouring bytes.
         u32 pairs[4];
-        UNROLL for (int i = 0; i < 4; ++i) pairs[i] = pack_pair<T>(value(4 * (j + i) + 2 * h), value(4 * (j + i) + 2 * h + 1));
-        UNROLL for (int distance = 1; distance < 4; distance *= 2)
-          UNROLL for (int i = 0; i < 4; ++i) if (!(i & distance)) {
-            const u32 got = __shfl_xor_sync(~0u, t & distance ? pairs[i] : pairs[i + distance], distance);
-            if (t & distance) pairs[i] = got;
-            else pairs[i + distance] = got;
-          }
+        UNROLL for (int i = 0; i < 4; ++i)
+          pairs[i] = pack_pair<T>(value(4 * (j + i) + 2 * h), value(4 * (j + i) + 2 * h + 1));
+        UNROLL for (int distance = 1; distance < 4; distance *= 2) {
+          UNROLL
+          for (int i = 0; i < 4; ++i)
+            if (!(i & distance)) {
+              const u32 got = __shfl_xor_sync(~0u, t & distance ? pairs[i] : pairs[i + distance], distance);
+              if (t & distance) pairs[i] = got;
+              else pairs[i + distance] = got;
+            }
+        }
         if (8 * (j + t) < stored) *(uint4*)(row + 8 * (j + t)) = {pairs[0], pairs[1], pairs[2], pairs[3]};
       }
     } else {
       UNROLL for (int j = 0; j < COLUMNS / 8; ++j) {
         const int column = 8 * j + 2 * t;
         const auto left = value(4 * j + 2 * h), right = value(4 * j + 2 * h + 1);
-        struct alignas(2 * sizeof(T)) Pair { T left, right; };
+        struct alignas(2 * sizeof(T)) Pair {
+          T left, right;
+        };
         if constexpr (WHOLE) {
           if (column < stored) *(Pair*)(row + column) = {narrow<T>(left), narrow<T>(right)};
         } else {

@@ -6,21 +6,17 @@
 DEVICE void named_sync(int id, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
-DEVICE void named_arrive(int id, int threads) {
-  asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
-}
+DEVICE void named_arrive(int id, int threads) { asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
 DEVICE void cluster_sync() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
 
 // Moves registers between warpgroups. Each must be executed by a whole warpgroup.
-template <int COUNT> DEVICE void shrink_registers() {
-  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT));
-}
-template <int COUNT> DEVICE void grow_registers() {
-  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT));
-}
+template <int COUNT> DEVICE void shrink_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }
+template <int COUNT> DEVICE void grow_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }
 
 // Orders this thread's shared-memory stores before later reads by TMA or wgmma.
-DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+DEVICE void fence_async_proxy() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
 
 // True in one lane of a warp. The compiler then knows that what follows runs once.
 DEVICE bool is_elected() {
@@ -34,7 +30,8 @@ DEVICE u32 pack_e4m3(float a, float b, float c, float d) {
   u32 packed;
   asm("{.reg .b16 lo, hi; cvt.rn.satfinite.e4m3x2.f32 lo, %2, %1;"
       " cvt.rn.satfinite.e4m3x2.f32 hi, %4, %3; mov.b32 %0, {lo, hi};}"
-      : "=r"(packed) : "f"(a), "f"(b), "f"(c), "f"(d));
+      : "=r"(packed)
+      : "f"(a), "f"(b), "f"(c), "f"(d));
   return packed;
 }
 
@@ -62,28 +59,26 @@ struct Barrier {
     asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(twin_address(this, rank)) : "memory");
   }
   DEVICE void arrive_expecting(int bytes) {
-    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
-                 ::"r"(shared_address(this)), "r"(bytes) : "memory");
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes)
+                 : "memory");
   }
   // Waits for the end of phase number `phase`, counted from 0; -1 passes on a fresh barrier.
   // Only the parity is compared, so a waiter must never be two phases away.
   DEVICE void wait(u32 phase) {
     u32 done;
-#ifdef BOUNDED_WAIT
-    const long long start = clock64();
-#endif
     do {
       asm volatile("{.reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p;}"
-                   : "=r"(done) : "r"(shared_address(this)), "r"(phase & 1) : "memory");
-#ifdef BOUNDED_WAIT
-      if (!done && clock64() - start > 2000000000ll) asm volatile("trap;");
-#endif
+                   : "=r"(done)
+                   : "r"(shared_address(this)), "r"(phase & 1)
+                   : "memory");
     } while (!done);
   }
 };
 
 // Call after the last init and before the block or cluster synchronises.
-DEVICE void fence_barrier_init() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
+DEVICE void fence_barrier_init() {
+  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+}
 
 // The barriers of a ring of SLOTS buffers. Use number `n` of the ring takes slot n % SLOTS.
 template <u32 SLOTS> struct Ring {
@@ -109,32 +104,40 @@ template <u32 SLOTS> struct Ring {
 
 // ---- TMA. Coordinates count elements, innermost first. One thread issues each copy. ----
 
-DEVICE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
+DEVICE void prefetch_map(const TensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
+}
 
 // Elements outside the tensor arrive as zeros and still count towards the barrier's bytes.
 DEVICE void tma_load(void* to, const TensorMap& map, Barrier& done, int x, int y) {
-  asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
-               " [%0], [%1, {%3, %4}], [%2];"
-               ::"r"(shared_address(to)), "l"(&map), "r"(shared_address(&done)), "r"(x), "r"(y) : "memory");
+  asm volatile(
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%3, %4}], [%2];" ::"r"(shared_address(to)),
+      "l"(&map), "r"(shared_address(&done)), "r"(x), "r"(y)
+      : "memory");
 }
 DEVICE void tma_load(void* to, const TensorMap& map, Barrier& done, int x, int y, int z) {
-  asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
-               " [%0], [%1, {%3, %4, %5}], [%2];"
-               ::"r"(shared_address(to)), "l"(&map), "r"(shared_address(&done)), "r"(x), "r"(y), "r"(z)
-               : "memory");
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%3, %4, %5}], [%2];" ::"r"(shared_address(to)),
+      "l"(&map), "r"(shared_address(&done)), "r"(x), "r"(y), "r"(z)
+      : "memory");
 }
 // Writes the box, and signals the barrier, at the same offsets in every block of `block_mask`.
 DEVICE void tma_multicast(void* to, const TensorMap& map, Barrier& done, int x, int y, u16 block_mask) {
-  asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
-               " [%0], [%1, {%3, %4}], [%2], %5;"
-               ::"r"(shared_address(to)), "l"(&map), "r"(shared_address(&done)), "r"(x), "r"(y), "h"(block_mask)
-               : "memory");
+  asm volatile(
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+      " [%0], [%1, {%3, %4}], [%2], %5;" ::"r"(shared_address(to)),
+      "l"(&map), "r"(shared_address(&done)), "r"(x), "r"(y), "h"(block_mask)
+      : "memory");
 }
 // Elements outside the tensor are dropped.
 DEVICE void tma_store(const void* from, const TensorMap& map, int x, int y) {
-  asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%1, {%2, %3}], [%0];"
-               " cp.async.bulk.commit_group;"
-               ::"r"(shared_address(from)), "l"(&map), "r"(x), "r"(y) : "memory");
+  asm volatile(
+      "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%1, {%2, %3}], [%0];"
+      " cp.async.bulk.commit_group;" ::"r"(shared_address(from)),
+      "l"(&map), "r"(x), "r"(y)
+      : "memory");
 }
 // Waits until all but this thread's last PENDING stores have read their shared memory.
 template <int PENDING> DEVICE void tma_store_wait() {
@@ -162,10 +165,12 @@ template <int PENDING> DEVICE void wgmma_wait() {
 
 // The compiler does not know that wgmma_wait delivers the accumulators. Pin them after it.
 template <int COUNT> DEVICE void pin(float (&d)[COUNT]) {
-  UNROLL for (int i = 0; i < COUNT; ++i) asm volatile("" : "+f"(d[i])::"memory");
+  UNROLL for (int i = 0; i < COUNT; ++i)
+    asm volatile("" : "+f"(d[i])::"memory");
 }
 template <int COUNT> DEVICE void pin(int (&d)[COUNT]) {
-  UNROLL for (int i = 0; i < COUNT; ++i) asm volatile("" : "+r"(d[i])::"memory");
+  UNROLL for (int i = 0; i < COUNT; ++i)
+    asm volatile("" : "+r"(d[i])::"memory");
 }
 
 // Sends one warp's 16 accumulator rows to global memory: stmatrix into two alternating swizzled
@@ -182,15 +187,17 @@ template <int COLUMNS> struct RowWriter {
     const int lane = lane_index();
     UNROLL for (int first = 0; first < COLUMNS; first += CHUNK) {
       u32 v[CHUNK / 4];
-      UNROLL for (int i = 0; i < CHUNK / 4; ++i) v[i] = pair(first / 4 + i);
+      UNROLL for (int i = 0; i < CHUNK / 4; ++i)
+        v[i] = pair(first / 4 + i);
       u8* buffer = buffers[chunks_sent++ % 2];
       if (lane == 0) tma_store_wait<1>();
       __syncwarp();
       UNROLL for (int i = 0; i < CHUNK / 16; ++i) {
         const u32 offset = swizzle<ROW_BYTES>(lane % 16 * ROW_BYTES + 32 * i + lane / 16 * 16);
-        asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
-                     ::"r"(shared_address(buffer) + offset),
-                     "r"(v[4 * i]), "r"(v[4 * i + 1]), "r"(v[4 * i + 2]), "r"(v[4 * i + 3]) : "memory");
+        asm volatile(
+            "stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(shared_address(buffer) + offset),
+            "r"(v[4 * i]), "r"(v[4 * i + 1]), "r"(v[4 * i + 2]), "r"(v[4 * i + 3])
+            : "memory");
       }
       fence_async_proxy();
       __syncwarp();

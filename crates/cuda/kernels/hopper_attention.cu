@@ -1,9 +1,9 @@
 // Block-scaled FP8 flash attention on Hopper, from the codes of hopper_codes.cu. One thread of each block feeds the
-// tiles, and each of GROUPS warpgroups takes 64 queries.
+// tiles, and each of two warpgroups takes 64 queries.
 #include "hopper.cuh"
 #include "softmax.cuh"
 
-constexpr int QUERY_TILE = 64 * GROUPS, STAGES = 4;
+constexpr int GROUPS = QUERY_TILE / 64, STAGES = 4;
 constexpr int QUERY_BLOCK = 128, KEY_BLOCK = 256;  // tokens to a scale
 
 struct Shared {
@@ -63,7 +63,8 @@ struct Rows {
   DEVICE void add(const Weighted& weighted, float2 shrink, float v_scale) {
     const float convert = __fdividef(unit, v_scale), keep[2] = {shrink.x * convert, shrink.y * convert};
     unit = v_scale;
-    UNROLL for (int i = 0; i < HEAD / 2; ++i) out[i] = fmaf(out[i], keep[i / 2 % 2], weighted[i]);
+    UNROLL for (int i = 0; i < HEAD / 2; ++i)
+      out[i] = fmaf(out[i], keep[i / 2 % 2], weighted[i]);
     total[0] = fmaf(total[0], shrink.x, weighted[HEAD / 2]);
     total[1] = fmaf(total[1], shrink.y, weighted[HEAD / 2 + 2]);
   }
@@ -94,8 +95,8 @@ DEVICE void start_values(Weighted& weighted, const Weights& weights, const u8* v
 struct Turns {
   int group;
 
-  DEVICE void await() const { if constexpr (TAKES_TURNS) named_sync(1 + group, 256); }
-  DEVICE void pass() const { if constexpr (TAKES_TURNS) named_arrive(1 + (group + 1) % GROUPS, 256); }
+  DEVICE void await() const { named_sync(1 + group, 256); }
+  DEVICE void pass() const { named_arrive(1 + (group + 1) % GROUPS, 256); }
 };
 
 DEVICE void consume(Shared& s, const Params& p) {
@@ -108,8 +109,10 @@ DEVICE void consume(Shared& s, const Params& p) {
     const u32 head = work.head;
     const u8* q = s.q[n % 2] + turns.group * 64 * HEAD;
     const int first_query = work.query_tile * QUERY_TILE + warp * 16, key_blocks = ceil_div(p.keys, KEY_BLOCK);
-    const float *k_scales = p.k_scales + CODED_HEAD(k) * key_blocks, *v_scales = p.v_scales + CODED_HEAD(v) * key_blocks;
-    const int q_block = CODED_HEAD(q) * ceil_div(p.queries, QUERY_BLOCK) + min(first_query, p.queries - 1) / QUERY_BLOCK;
+    const float *k_scales = p.k_scales + CODED_HEAD(k) * key_blocks,
+                *v_scales = p.v_scales + CODED_HEAD(v) * key_blocks;
+    const int q_block =
+        CODED_HEAD(q) * ceil_div(p.queries, QUERY_BLOCK) + min(first_query, p.queries - 1) / QUERY_BLOCK;
     const float q_factor = p.q_scales[q_block] * p.scale;
     const Visits visits(p, head, work.query_tile);
     const auto block_of = [](int visit) { return u32(visit & ~MIXED) / (KEY_BLOCK / KEY_TILE); };
@@ -159,7 +162,7 @@ DEVICE void consume(Shared& s, const Params& p) {
       const float2 next_shrink = weigh(x, visit, q_factor * k_scale, !HAS(p.mask) || !(visit & MIXED));
       pin(x);
       // This passes at once. It keeps the assembler from moving the wait above the exponentials.
-      if constexpr (HOLDS_WAIT) s.keys.await(use + 1);
+      s.keys.await(use + 1);
       wgmma_wait<0>();
       pin(weighted);
       s.keys.release(use);
@@ -176,8 +179,9 @@ DEVICE void consume(Shared& s, const Params& p) {
     s.keys.release(use);
     rows.add(weighted, shrink, v_scale);
     const float norm[2] = {__fdividef(rows.unit, rows.total[0]), __fdividef(rows.unit, rows.total[1])};
-    store_rows<HEAD, WHOLE>(HEAD_OF(out) + first_query * i64(p.out_stride), p.out_stride, p.queries - first_query, p.width,
-        [&](int i) { return defined(rows.out[i] * norm[i / 2 % 2], rows.total[i / 2 % 2]); });
+    store_rows<HEAD, WHOLE>(HEAD_OF(out) + first_query * i64(p.out_stride), p.out_stride, p.queries - first_query,
+                            p.width,
+                            [&](int i) { return defined(rows.out[i] * norm[i / 2 % 2], rows.total[i / 2 % 2]); });
   }
   if (turns.group == 0) turns.await();
 }
@@ -199,10 +203,10 @@ KERNEL(128 * (GROUPS + 1), 1) {
   await_previous_kernel();
 
   if (warp_index() >= 4 * GROUPS) {
-    shrink_registers<GROUPS == 2 ? 24 : 32>();
+    shrink_registers<24>();
     if (warp_index() == 4 * GROUPS && is_elected()) produce(s, p);
   } else {
-    grow_registers<GROUPS == 2 ? 240 : 160>();
+    grow_registers<240>();
     consume(s, p);
   }
 }

@@ -71,16 +71,19 @@ template <class T> DEVICE bool gather(Shared& s, T (&sums)[TILE_N / 2]) {
   const u32* words = (const u32*)sums;
   if (split > 0) {
     UNROLL for (int j = 0; j < TILE_N / 8; ++j)
-      asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%2, %3, %4, %5}, [%1];"
-                   ::"r"(twin_address(&s.partial[(split - 1) * TILE_N / 8 + j][threadIdx.x], 0)),
-                   "r"(twin_address(&s.gathered, 0)),
-                   "r"(words[4 * j]), "r"(words[4 * j + 1]), "r"(words[4 * j + 2]), "r"(words[4 * j + 3]) : "memory");
+      asm volatile(
+          "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%2, %3, %4, %5}, [%1];" ::"r"(
+              twin_address(&s.partial[(split - 1) * TILE_N / 8 + j][threadIdx.x], 0)),
+          "r"(twin_address(&s.gathered, 0)), "r"(words[4 * j]), "r"(words[4 * j + 1]), "r"(words[4 * j + 2]),
+          "r"(words[4 * j + 3])
+          : "memory");
     return false;
   }
   s.gathered.wait(0);
   UNROLL for (int j = 0; j < (SPLITS - 1) * TILE_N / 8; ++j) {
     const uint4 four = s.partial[j][threadIdx.x];
-    UNROLL for (int i = 0; i < 4; ++i) sums[4 * j % (TILE_N / 2) + i] += ((const T*)&four)[i];
+    UNROLL for (int i = 0; i < 4; ++i)
+      sums[4 * j % (TILE_N / 2) + i] += ((const T*)&four)[i];
   }
   return true;
 }
@@ -101,13 +104,17 @@ DEVICE void consume(Shared& s, const Params& p, Schedule schedule) {
     constexpr int OWN_COLUMNS = (TILE_N + 32 * TEAM_WARPS - 1) / (32 * TEAM_WARPS);
     const bool has_new_columns = !RESIDENT || n == team;
     ColumnTerms columns[OWN_COLUMNS];
-    if (has_new_columns) UNROLL for (int i = 0; i < OWN_COLUMNS; ++i) {
-      const int column = min(corner.x + team_thread + 32 * TEAM_WARPS * i, p.columns - 1);
-      columns[i] = ColumnTerms(p, column, column);
+    if (has_new_columns) {
+      UNROLL
+      for (int i = 0; i < OWN_COLUMNS; ++i) {
+        const int column = min(corner.x + team_thread + 32 * TEAM_WARPS * i, p.columns - 1);
+        columns[i] = ColumnTerms(p, column, column);
+      }
     }
     if (n == team) await_previous_kernel();
     RowTerms rows[SLABS][2];
-    UNROLL for (int i = 0; i < 2 * SLABS; ++i) rows[i / 2][i % 2] = row_terms(p, row_of(i / 2, i % 2), row_of(i / 2, i % 2));
+    UNROLL for (int i = 0; i < 2 * SLABS; ++i)
+      rows[i / 2][i % 2] = row_terms(p, row_of(i / 2, i % 2), row_of(i / 2, i % 2));
 
     // Teams enter the ring in the order of their tiles; otherwise one could be two phases ahead.
     if constexpr (TEAMS == 2) s.turn[team].wait((n - 1) >> 1);
@@ -119,9 +126,11 @@ DEVICE void consume(Shared& s, const Params& p, Schedule schedule) {
       const u64 w = tile_descriptor<128>(s.w[RESIDENT ? step : use % STAGES]);
       s.ring.await(use);
       wgmma_begin();
-      UNROLL for (int k = 0; k < 4; ++k)
-        UNROLL for (int slab = 0; slab < SLABS; ++slab)
+      UNROLL for (int k = 0; k < 4; ++k) {
+        UNROLL
+        for (int slab = 0; slab < SLABS; ++slab)
           wgmma(sums[slab], a + slab * (64 * 128 >> 4) + k * K_STEP, w + k * K_STEP, step > 0 || k > 0);
+      }
       wgmma_commit();
       wgmma_wait<1>();
       if (step > 0) s.ring.release<PAIRS>(use - 1);
@@ -139,15 +148,19 @@ DEVICE void consume(Shared& s, const Params& p, Schedule schedule) {
 
     UNROLL for (int slab = 0; slab < SLABS; ++slab) {
       pin(sums[slab]);
-      if constexpr (SPLITS > 1) if (!gather(s, sums[slab])) return;
+      if constexpr (SPLITS > 1)
+        if (!gather(s, sums[slab])) return;
       const int slab_row = warp_row + 64 * slab;
       const auto value = [&](int i) {
         const int column = i / 4 * 8 + lane % 4 * 2 + i % 2;
-        const auto place = [&] { return i64(row_of(slab, i / 2 % 2)) * p.columns + min(corner.x + column, p.columns - 1); };
+        const auto place = [&] {
+          return i64(row_of(slab, i / 2 % 2)) * p.columns + min(corner.x + column, p.columns - 1);
+        };
         return finish(p, sums[slab][i], rows[slab][i / 2 % 2], s.columns[team][column], place);
       };
       if constexpr (STAGED) {
-        writer.write(p.out_map, corner.x, slab_row, [&](int i) { return pack_pair<Out>(value(2 * i), value(2 * i + 1)); });
+        writer.write(p.out_map, corner.x, slab_row,
+                     [&](int i) { return pack_pair<Out>(value(2 * i), value(2 * i + 1)); });
       } else {
         auto* out = p.out + i64(slab_row) * p.columns + corner.x;
         store_rows<TILE_N, WHOLE>(out, p.columns, p.rows - slab_row, p.columns - corner.x, value);
@@ -160,7 +173,8 @@ DEVICE void consume(Shared& s, const Params& p, Schedule schedule) {
 // At most one block for each tile and split, in whole clusters.
 KERNEL(THREADS, 1) {
   Shared& s = dynamic_shared<Shared>();
-  const Schedule schedule{ceil_div(p.rows, TILE_M * PAIRS), ceil_div(p.columns, TILE_N), ceil_div(p.depth, TILE_K * SPLITS)};
+  const Schedule schedule{ceil_div(p.rows, TILE_M * PAIRS), ceil_div(p.columns, TILE_N),
+                          ceil_div(p.depth, TILE_K * SPLITS)};
   allow_next_kernel();
   if (threadIdx.x == 0) {
     s.ring.init(TEAM_WARPS * PAIRS);

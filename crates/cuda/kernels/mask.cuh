@@ -2,7 +2,8 @@
 #pragma once
 #include "threads.cuh"
 
-// A list is its length and then the tiles in order, starting with tile 0. This bit marks those whose mask adds anything.
+// A list is its length and then the tiles in order, starting with tile 0. This bit marks those whose mask adds
+// anything.
 constexpr int MIXED = 1 << 30;
 
 template <class T> DEVICE float added_by(const T* mask, i64 at) {

@@ -22,22 +22,40 @@ constexpr float LOG2_E = 1.44269504f, SMALLEST_NORMAL = 1.17549435e-38f;
 
 template <class A, class B> constexpr bool same = false;
 template <class A> constexpr bool same<A, A> = true;
-template <bool FIRST, class A, class B> struct Choice { using Type = A; };
-template <class A, class B> struct Choice<false, A, B> { using Type = B; };
+template <bool FIRST, class A, class B> struct Choice {
+  using Type = A;
+};
+template <class A, class B> struct Choice<false, A, B> {
+  using Type = B;
+};
 template <bool FIRST, class A, class B> using Either = typename Choice<FIRST, A, B>::Type;
 
 // An operand that a node lacks is a pointer to this.
-struct absent { u8 bits; };
+struct absent {
+  u8 bits;
+};
 #define HAS(pointer) (!same<decltype(pointer), absent*>)
 
 // Filled by the driver, for the copy engine.
-struct alignas(64) TensorMap { u64 opaque[16]; };
+struct alignas(64) TensorMap {
+  u64 opaque[16];
+};
 
-struct flag { u8 bits; };
-struct u4 { u8 bits; };
-struct i4 { i8 bits; };
-struct f16 { u16 bits; };
-struct bf16 { u16 bits; };
+struct flag {
+  u8 bits;
+};
+struct u4 {
+  u8 bits;
+};
+struct i4 {
+  i8 bits;
+};
+struct f16 {
+  u16 bits;
+};
+struct bf16 {
+  u16 bits;
+};
 
 template <class T> constexpr bool is_half = same<T, f16> || same<T, bf16>;
 template <class T> constexpr bool is_real = same<T, f32> || same<T, f64>;
@@ -70,9 +88,8 @@ template <int MANTISSA, int BIAS, Specials SPECIALS, int LARGEST> struct Miniflo
   static DEVICE Minifloat encode(float x) {
     const float size = round(fabsf(x));
     const u32 sign = __float_as_uint(x) >> 24 & 0x80;
-    const u32 code = size < power_of_two(1 - BIAS)
-                         ? u32(size * power_of_two(BIAS + MANTISSA - 1))
-                         : (__float_as_uint(size) - ((127 - BIAS) << 23)) >> (23 - MANTISSA);
+    const u32 code = size < power_of_two(1 - BIAS) ? u32(size * power_of_two(BIAS + MANTISSA - 1))
+                                                   : (__float_as_uint(size) - ((127 - BIAS) << 23)) >> (23 - MANTISSA);
     if (size <= LARGEST) return {u8(SPECIALS == UNSIGNED_ZERO && code == 0 ? 0 : sign | code)};
     return {u8(SPECIALS == UNSIGNED_ZERO ? 0x80 : SPECIALS == IEEE && x == x ? sign | 0x7c : sign | 0x7f)};
   }
@@ -114,7 +131,8 @@ struct hif8 {
     const int code = bits & 0x7f, width = code >= 0x60 ? 1 : code >= 0x40 ? 2 : 3;
     const int leading = code >= 0x60 ? 8 : code >= 0x40 ? 4 : code >= 0x20 ? 2 : code >> 4;
     const int reach = leading ? leading | (code >> width & (leading - 1)) : 0;
-    const float normal = power_of_two(code >> width & leading ? -reach : reach) * (1 + (code % (1 << width)) / float(1 << width));
+    const float normal =
+        power_of_two(code >> width & leading ? -reach : reach) * (1 + (code % (1 << width)) / float(1 << width));
     const float size = code == 0 ? 0.f : code < 8 ? power_of_two(code - 23) : code == 0x6f ? INFINITY : normal;
     return bits == 0x80 ? NAN : bits & 0x80 ? -size : size;
   }

@@ -46,7 +46,9 @@ BINARY(pow, b == 2 ? a * a : pow(a, b))
 BINARY(sub, a - b)
 
 // Never merged with a following addition, which would round once where the graph rounds twice.
-DEVICE f32 op_mul(f32 a, f32 b) { return __fmul_rn(a, b); }
+DEVICE f32 op_mul(f32 a, f32 b) {
+  return __fmul_rn(a, b);
+}
 DEVICE f64 op_mul(f64 a, f64 b) { return __dmul_rn(a, b); }
 DEVICE i64 op_mul(i64 a, i64 b) { return u64(a) * u64(b); }
 
@@ -67,7 +69,9 @@ DEVICE float op_coarse_gelu(float x) {
 }
 
 // These two are within a few units of the last place.
-DEVICE float op_fast_silu(float x) { return __fdividef(x, 1 + fast_exp2(-LOG2_E * x)); }
+DEVICE float op_fast_silu(float x) {
+  return __fdividef(x, 1 + fast_exp2(-LOG2_E * x));
+}
 DEVICE float op_fast_gelu_tanh(float x) {
   return __fdividef(x, 1 + fast_exp2(x * fmaf(x * x, -0.102943240f, -2.30220820f)));
 }

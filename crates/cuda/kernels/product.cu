@@ -18,14 +18,18 @@ template <class T> DEVICE void multiply(Sums& sums, const u8* a, const u8* w) {
     const int g = lane_index() / 4, t = lane_index() % 4;
 #pragma unroll 2
     for (int byte = 0; byte < 128; byte += 16) {
-      const auto four = [&](const u8* tile, int row) { return *(const float4*)(tile + swizzle<128>(row * 128 + byte)); };
+      const auto four = [&](const u8* tile, int row) {
+        return *(const float4*)(tile + swizzle<128>(row * 128 + byte));
+      };
       float4 left[2 * SLABS];
-      UNROLL for (int r = 0; r < 2 * SLABS; ++r) left[r] = four(a, 8 * r + g);
+      UNROLL for (int r = 0; r < 2 * SLABS; ++r)
+        left[r] = four(a, 8 * r + g);
       UNROLL for (int c = 0; c < COLUMNS / 4; ++c) {
         const float4 right = four(w, c / 2 * 8 + 2 * t + c % 2);
         UNROLL for (int r = 0; r < 2 * SLABS; ++r) {
           Sum& sum = sums[r / 2][c / 2 * 4 + r % 2 * 2 + c % 2];
-          sum = fmaf(left[r].w, right.w, fmaf(left[r].z, right.z, fmaf(left[r].y, right.y, fmaf(left[r].x, right.x, sum))));
+          sum = fmaf(left[r].w, right.w,
+                     fmaf(left[r].z, right.z, fmaf(left[r].y, right.y, fmaf(left[r].x, right.x, sum))));
         }
       }
     }
@@ -35,7 +39,8 @@ template <class T> DEVICE void multiply(Sums& sums, const u8* a, const u8* w) {
         return shared_address(tile) + swizzle<128>((row + corner.x) * 128 + byte + corner.y);
       };
       u32 left[SLABS][4], right[4];
-      UNROLL for (int slab = 0; slab < SLABS; ++slab) load_matrices(left[slab], at(a, 16 * slab, left_corner()));
+      UNROLL for (int slab = 0; slab < SLABS; ++slab)
+        load_matrices(left[slab], at(a, 16 * slab, left_corner()));
       UNROLL for (int column = 0; column < COLUMNS; column += 16) {
         load_matrices(right, at(w, column, right_corner()));
         UNROLL for (int slab = 0; slab < SLABS; ++slab) {
@@ -58,14 +63,18 @@ KERNEL(THREADS, 1) {
       return [=](int row, int byte) { return shared_address(tile) + swizzle<128>(row * 128 + byte); };
     };
     if (step < steps) {
-      const u8 *a = (u8*)p.a + (first_left_row + top) * p.a_pitch, *w = (u8*)p.w + (first_weight_row + left) * p.w_pitch;
-      copy_tile<TILE_M, 128, THREADS>(a + 128 * step, p.a_pitch, p.rows - top, length - 128 * step, into(s.a[step % STAGES]));
-      copy_tile<TILE_N, 128, THREADS>(w + 128 * step, p.w_pitch, p.columns - left, length - 128 * step, into(s.w[step % STAGES]));
+      const u8 *a = (u8*)p.a + (first_left_row + top) * p.a_pitch,
+               *w = (u8*)p.w + (first_weight_row + left) * p.w_pitch;
+      copy_tile<TILE_M, 128, THREADS>(a + 128 * step, p.a_pitch, p.rows - top, length - 128 * step,
+                                      into(s.a[step % STAGES]));
+      copy_tile<TILE_N, 128, THREADS>(w + 128 * step, p.w_pitch, p.columns - left, length - 128 * step,
+                                      into(s.w[step % STAGES]));
     }
     commit_copies();
   };
   begin();
-  UNROLL for (int step = 0; step < STAGES - 1; ++step) fetch(step);
+  UNROLL for (int step = 0; step < STAGES - 1; ++step)
+    fetch(step);
 
   const int warp_row = warp_index() / WARPS_N * SLABS * 16, warp_column = warp_index() % WARPS_N * COLUMNS;
   Sums sums = {};
@@ -78,7 +87,9 @@ KERNEL(THREADS, 1) {
 
   // A matrix of a batch has rows of its own in the result, and a group of a convolution has columns of its own.
   const int first_row = GROUPED ? 0 : first_left_row, first_column = GROUPED ? first_weight_row : 0;
-  const auto column_of = [&](int i) { return min(left + warp_column + i / 4 * 8 + lane_index() % 4 * 2 + i % 2, p.columns - 1); };
+  const auto column_of = [&](int i) {
+    return min(left + warp_column + i / 4 * 8 + lane_index() % 4 * 2 + i % 2, p.columns - 1);
+  };
   ColumnTerms columns[COLUMNS / 4];
   UNROLL for (int c = 0; c < COLUMNS / 4; ++c) {
     const int column = column_of(c / 2 * 4 + c % 2);
@@ -88,7 +99,8 @@ KERNEL(THREADS, 1) {
     const int slab_row = top + warp_row + 16 * slab;
     const auto row_of = [&](int h) { return min(slab_row + lane_index() / 4 + 8 * h, p.rows - 1); };
     RowTerms rows[2];
-    UNROLL for (int h = 0; h < 2; ++h) rows[h] = row_terms(p, first_row + row_of(h), first_left_row + row_of(h));
+    UNROLL for (int h = 0; h < 2; ++h)
+      rows[h] = row_terms(p, first_row + row_of(h), first_left_row + row_of(h));
     auto* out = p.out + i64(first_row + slab_row) * p.out_pitch + first_column + left + warp_column;
     store_rows<COLUMNS, WHOLE>(out, p.out_pitch, p.rows - slab_row, p.columns - left - warp_column, [&](int i) {
       const auto place = [&] { return i64(first_row + row_of(i / 2 % 2)) * p.out_pitch + first_column + column_of(i); };

@@ -45,8 +45,11 @@ template <class T> struct Columns {
   Piece early[EARLY ? PIECES : 1];
 
   DEVICE Columns(const Token& token, T* values) : values(values) {
-    if constexpr (EARLY && HAS(values))
-      UNROLL for (int i = 0; i < PIECES; ++i) load_piece<WHOLE, false>(early[i], values, column_of(i), token.width());
+    if constexpr (EARLY && HAS(values)) {
+      UNROLL
+      for (int i = 0; i < PIECES; ++i)
+        load_piece<WHOLE, false>(early[i], values, column_of(i), token.width());
+    }
   }
   template <class Combine> DEVICE void apply(const Token& token, int i, Piece& piece, Combine combine) const {
     if constexpr (!same<T, absent>) {
@@ -96,7 +99,8 @@ DEVICE void rotate(Piece& low, Piece& high) {
   };
   EACH_ELEMENT butterfly(low[e], high[e]);
   UNROLL for (int distance = 1; distance < 8; distance *= 2)
-    EACH_ELEMENT if (!(e & distance)) butterfly(low[e], low[e + distance]), butterfly(high[e], high[e + distance]);
+    EACH_ELEMENT
+      if (!(e & distance)) butterfly(low[e], low[e + distance]), butterfly(high[e], high[e + distance]);
   UNROLL for (int distance = 1; distance < 4; distance *= 2) {
     const float sign = threadIdx.x & distance ? -1.f : 1.f;
     EACH_ELEMENT {
@@ -119,31 +123,40 @@ template <int SITE, class C, class S> DEVICE void quantize(const Token& token, S
     }
   } else if constexpr (ENDING == Symmetric) {
     float largest = 0;
-    EACH_PIECE EACH_ELEMENT if (token.inside(i, e)) largest = larger(largest, fabsf(u[i][e]));
+    EACH_PIECE
+      EACH_ELEMENT
+        if (token.inside(i, e)) largest = larger(largest, fabsf(u[i][e]));
     const float scale = max_across<LANES, SITE>(largest) / 127, inverse = __frcp_rn(scale);
     if (is_first) put(scales, token.row, scale);
-    if (scale > 1e-30f && scale < 1e30f) EACH_PIECE {
-      // One correction makes the product with the reciprocal round as the division does.
-      EACH_ELEMENT {
-        const float guess = u[i][e] * inverse;
-        words[e] = __float_as_uint(__fadd_rn(fmaf(fmaf(guess, -scale, u[i][e]), inverse, guess), ROUNDER));
+    if (scale > 1e-30f && scale < 1e30f) {
+      EACH_PIECE {
+        // One correction makes the product with the reciprocal round as the division does.
+        EACH_ELEMENT {
+          const float guess = u[i][e] * inverse;
+          words[e] = __float_as_uint(__fadd_rn(fmaf(fmaf(guess, -scale, u[i][e]), inverse, guess), ROUNDER));
+        }
+        store_bytes<WHOLE>(row, column_of(i), token.stored, words);
       }
-      store_bytes<WHOLE>(row, column_of(i), token.stored, words);
-    } else EACH_PIECE {
-      EACH_ELEMENT words[e] = scale == 0 ? 0 : max(-127, min(127, __float2int_rn(u[i][e] / scale)));
-      store_bytes<WHOLE>(row, column_of(i), token.stored, words);
+    } else {
+      EACH_PIECE {
+        EACH_ELEMENT words[e] = scale == 0 ? 0 : max(-127, min(127, __float2int_rn(u[i][e] / scale)));
+        store_bytes<WHOLE>(row, column_of(i), token.stored, words);
+      }
     }
   } else if constexpr (ENDING != None) {
-    if constexpr (ENDING == Rotated) EACH_PIECE if (i % 2) rotate(u[i - 1], u[i]);
+    EACH_PIECE
+      if (ENDING == Rotated && i % 2) rotate(u[i - 1], u[i]);
     float reach[2] = {};
     EACH_PIECE {
       float below = reach[0], above = reach[1];
-      EACH_ELEMENT if (WHOLE || token.inside(i, e)) below = larger(below, -u[i][e]), above = larger(above, u[i][e]);
+      EACH_ELEMENT
+        if (WHOLE || token.inside(i, e)) below = larger(below, -u[i][e]), above = larger(above, u[i][e]);
       if (token.inside(i, 0)) reach[0] = below, reach[1] = above;
     }
     across<LANES, SITE>(reach, [](float a, float b) { return larger(a, b); });
     const TokenCoding coding(reach[0], reach[1]);
-    if (is_first) put(scales, token.row, coding.scale * (ENDING == Rotated ? 0.125f : 1.f)), put(p.zeros, token.row, coding.zero);
+    if (is_first)
+      put(scales, token.row, coding.scale * (ENDING == Rotated ? 0.125f : 1.f)), put(p.zeros, token.row, coding.zero);
     EACH_PIECE {
       EACH_ELEMENT words[e] = coding.code(u[i][e]);
       store_bytes<WHOLE>(row, column_of(i), token.stored, words);
@@ -182,21 +195,27 @@ DEVICE void normalise(const Token& token, Share& x) {
   const Params& p = token.p;
   float centre = 0, total = 0;
   if constexpr (KIND == Layer) {
-    EACH_PIECE EACH_ELEMENT if (token.inside(i, e)) centre += x[i][e];
+    EACH_PIECE
+      EACH_ELEMENT
+        if (token.inside(i, e)) centre += x[i][e];
     centre = sum_across<LANES, 0>(centre) / (FILLED ? LANES * PIECES * 8 : p.width);
   } else if constexpr (KIND == Softmax) {
     centre = -INFINITY;
-    EACH_PIECE EACH_ELEMENT if (token.inside(i, e)) centre = larger(centre, x[i][e]);
+    EACH_PIECE
+      EACH_ELEMENT
+        if (token.inside(i, e)) centre = larger(centre, x[i][e]);
     centre = max_across<LANES, 0>(centre);
   }
-  EACH_PIECE EACH_ELEMENT {
-    float& value = x[i][e];
-    value = KIND == Softmax ? expf(value - centre) : value - centre;
-    if (token.inside(i, e)) total += KIND == Softmax ? value : value * value;
-  }
+  EACH_PIECE
+    EACH_ELEMENT {
+      float& value = x[i][e];
+      value = KIND == Softmax ? expf(value - centre) : value - centre;
+      if (token.inside(i, e)) total += KIND == Softmax ? value : value * value;
+    }
   total = sum_across<LANES, 1>(total);
   const float inverse = KIND == Softmax ? 1 / total : rsqrtf(fmaf(total, p.inverse_width, p.epsilon));
-  EACH_PIECE EACH_ELEMENT x[i][e] *= inverse;
+  EACH_PIECE
+    EACH_ELEMENT x[i][e] *= inverse;
 }
 
 KERNEL(THREADS, BLOCKS) {
@@ -224,7 +243,6 @@ KERNEL(THREADS, BLOCKS) {
       EACH_ELEMENT x[i][e] *= values[e];
       round_piece<Sum>(x[i]);
     }
-    EACH_ELEMENT x[i][e] = ACTIVATION(x[i][e]);
   }
   EACH_PIECE token.store(p.sum, i, x[i]);
   if constexpr (KIND == Layer || KIND == Rms || KIND == Softmax) normalise(token, x);

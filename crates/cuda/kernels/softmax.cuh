@@ -16,7 +16,9 @@ struct Visits {
     count = HAS(p.visits) ? list[0] : ceil_div(p.keys, KEY_TILE);
   }
   // With the mark MIXED.
-  DEVICE int operator[](int n) const { return HAS(Params::visits) ? list[1 + n] : n; }
+  DEVICE int operator[](int n) const {
+    return HAS(Params::visits) ? list[1 + n] : n;
+  }
 };
 
 // A warp's 16 queries against one tile of keys, with how many of each its sequence has.
@@ -28,8 +30,7 @@ struct Tile {
 
 // Visits the scores of a tile, each with its element of a matrix that has these strides. Past the last query or key,
 // that is some element that exists.
-template <class Visit>
-DEVICE void each_score(Tile tile, i64 row_stride, int column_stride, Visit visit) {
+template <class Visit> DEVICE void each_score(Tile tile, i64 row_stride, int column_stride, Visit visit) {
   UNROLL for (int h = 0; h < 2; ++h) {
     const i64 row = min(tile.first_query + lane_index() / 4 + 8 * h, tile.queries - 1) * row_stride;
     UNROLL for (int c = 0; c < KEY_TILE / 4; ++c) {
@@ -57,13 +58,8 @@ struct RunningSoftmax {
   // Takes in scores that are still to be multiplied by a positive factor. Gives how much older sums must shrink.
   DEVICE float2 raise(const Scores& x, float factor) {
     float best[4] = {x[0], x[1], x[2], x[3]}, shrink[2];
-#ifdef MAX3
-    UNROLL for (int i = 4; i < KEY_TILE / 2 - 4; i += 8) UNROLL for (int j = 0; j < 4; ++j)
-      best[j] = __int_as_float(max(max(__float_as_int(best[j]), __float_as_int(x[i + j])), __float_as_int(x[i + j + 4])));
-    UNROLL for (int j = 0; j < 4; ++j) best[j] = fmaxf(best[j], x[KEY_TILE / 2 - 4 + j]);
-    if (__any_sync(~0u, !(fminf(fmaxf(best[0], best[1]), fmaxf(best[2], best[3])) >= 0)))
-#endif
-    UNROLL for (int i = 0; i < KEY_TILE / 2; ++i) best[i % 4] = fmaxf(best[i % 4], x[i]);
+    UNROLL for (int i = 4; i < KEY_TILE / 2; ++i)
+      best[i % 4] = fmaxf(best[i % 4], x[i]);
     UNROLL for (int h = 0; h < 2; ++h) {
       float highest = fmaxf(best[2 * h], best[2 * h + 1]);
       highest = fmaxf(highest, __shfl_xor_sync(~0u, highest, 1));
@@ -75,14 +71,18 @@ struct RunningSoftmax {
   }
   // For finished scores, which a mask may have made huge.
   DEVICE void weigh(Scores& x, float log2_gain) const {
-    UNROLL for (int i = 0; i < KEY_TILE / 2; ++i) x[i] = fast_exp2(fmaf(x[i] - top[i / 2 % 2], LOG2_E, log2_gain));
+    UNROLL for (int i = 0; i < KEY_TILE / 2; ++i)
+      x[i] = fast_exp2(fmaf(x[i] - top[i / 2 % 2], LOG2_E, log2_gain));
   }
   // For plain products, with one instruction less for each.
   DEVICE void weigh_products(Scores& x, float factor, float log2_gain) const {
     const float offsets[2] = {fmaf(top[0], -LOG2_E, log2_gain), fmaf(top[1], -LOG2_E, log2_gain)};
-    UNROLL for (int i = 0; i < KEY_TILE / 2; ++i) x[i] = fast_exp2(fmaf(x[i], factor * LOG2_E, offsets[i / 2 % 2]));
+    UNROLL for (int i = 0; i < KEY_TILE / 2; ++i)
+      x[i] = fast_exp2(fmaf(x[i], factor * LOG2_E, offsets[i / 2 % 2]));
   }
 };
 
 // One element of the result, from its row's `total` weight.
-DEVICE float defined(float value, float total) { return total > 0 ? value : ZERO_UNDEFINED ? 0.f : NAN; }
+DEVICE float defined(float value, float total) {
+  return total > 0 ? value : ZERO_UNDEFINED ? 0.f : NAN;
+}

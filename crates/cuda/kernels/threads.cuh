@@ -4,7 +4,9 @@
 DEVICE int ceil_div(int a, int b) { return (a + b - 1) / b; }
 DEVICE int lane_index() { return threadIdx.x % 32; }
 // The shuffle tells the compiler that the value is the same across the warp.
-DEVICE int warp_index() { return __shfl_sync(~0u, threadIdx.x / 32, 0); }
+DEVICE int warp_index() {
+  return __shfl_sync(~0u, threadIdx.x / 32, 0);
+}
 DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
 
 #define KERNEL(threads, blocks) \
@@ -36,16 +38,21 @@ template <class T> DEVICE T& dynamic_shared() {
 // Calls that may be in flight together need different SITEs.
 template <int LANES, int SITE, int COUNT, class Fold> DEVICE void across(float (&values)[COUNT], Fold fold) {
   const auto shuffle = [&](int lanes) {
-    UNROLL for (int distance = lanes / 2; distance > 0; distance /= 2)
-      UNROLL for (float& value : values) value = fold(value, __shfl_xor_sync(~0u, value, distance));
+    UNROLL for (int distance = lanes / 2; distance > 0; distance /= 2) {
+      UNROLL
+      for (float& value : values)
+        value = fold(value, __shfl_xor_sync(~0u, value, distance));
+    }
   };
   shuffle(LANES < 32 ? LANES : 32);
   if constexpr (LANES > 32) {
     constexpr int WARPS = LANES / 32;
     __shared__ float partial[COUNT][32];
-    UNROLL for (int i = 0; i < COUNT; ++i) if (lane_index() == 0) partial[i][threadIdx.x / 32] = values[i];
+    UNROLL for (int i = 0; i < COUNT; ++i)
+      if (lane_index() == 0) partial[i][threadIdx.x / 32] = values[i];
     __syncthreads();
-    UNROLL for (int i = 0; i < COUNT; ++i) values[i] = partial[i][threadIdx.x / LANES * WARPS + lane_index() % WARPS];
+    UNROLL for (int i = 0; i < COUNT; ++i)
+      values[i] = partial[i][threadIdx.x / LANES * WARPS + lane_index() % WARPS];
     shuffle(WARPS);
   }
 }

@@ -98,7 +98,8 @@ impl Device {
 
     pub fn allocate(&self, size: usize, purpose: &str) -> Result<Allocation> {
         // SAFETY: the context is bound. An empty array still has an address that can be read.
-        let address = unsafe { result::malloc_sync(size.max(256)) }.map_err(|error| out_of_memory(error, purpose, size))?;
+        let address =
+            unsafe { result::malloc_sync(size.max(256)) }.map_err(|error| out_of_memory(error, purpose, size))?;
         Ok(Allocation { address, size, context: self.stream.context().clone() })
     }
 
@@ -139,15 +140,18 @@ impl Device {
             let (name, mut shared_bytes) = (CString::new(format!("{}_kernel", kernel.name))?, [0i32]);
             // SAFETY: the binary is NVRTC's, and `shared_bytes`, where a kernel has it, is one int.
             let (module, handle) = unsafe {
-                let module = result::module::load_data(binary.as_ptr().cast()).context("the driver refused a kernel")?;
+                let module =
+                    result::module::load_data(binary.as_ptr().cast()).context("the driver refused a kernel")?;
                 let (handle, mut address) = (result::module::get_function(module, name)?, 0);
-                if sys::cuModuleGetGlobal_v2(&mut address, null_mut(), module, c"shared_bytes".as_ptr()).result().is_ok() {
+                if sys::cuModuleGetGlobal_v2(&mut address, null_mut(), module, c"shared_bytes".as_ptr())
+                    .result()
+                    .is_ok()
+                {
                     self.download(bytemuck::cast_slice_mut(&mut shared_bytes), address)?;
                     self.finish()?;
                 }
                 let limit = sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
                 result::function::set_function_attribute(handle, limit, shared_bytes[0])?;
-                if let Ok(share) = std::env::var("QFUSE_CARVE") { result::function::set_function_attribute(handle, sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, share.parse()?)?; } // DEV
                 (module, handle)
             };
             self.functions.insert(kernel, Function { module, handle, shared_bytes: shared_bytes[0] });
@@ -162,7 +166,8 @@ impl Device {
     pub unsafe fn capture<'a>(&self, mut launches: impl Iterator<Item = &'a Bound>) -> Result<Captured> {
         self.stream.begin_capture(sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED)?;
         let recorded = launches.try_for_each(|launch| self.record(launch).with_context(|| launch.kernel.name));
-        let graph = self.stream.end_capture(sys::CUgraphInstantiate_flags::CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH);
+        let graph =
+            self.stream.end_capture(sys::CUgraphInstantiate_flags::CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH);
         recorded.context("the driver refused a launch")?;
         Ok(Captured(graph?.context("the driver recorded nothing")?))
     }
@@ -179,7 +184,7 @@ impl Device {
             }
         };
         let mut attributes = vec![];
-        if self.card.capability >= 90 && std::env::var_os("QFUSE_NO_PDL").is_none() {
+        if self.card.capability >= 90 {
             attributes.push(attribute(CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, [1, 0, 0]));
         }
         if *cluster > 1 {
@@ -215,7 +220,11 @@ impl Launch {
             };
             params[*offset..][..bytes.len()].copy_from_slice(&bytes);
         }
-        Ok(Bound { kernel: self.kernel(), sizes: [self.blocks, self.threads, self.cluster].map(|size| size as u32), params })
+        Ok(Bound {
+            kernel: self.kernel(),
+            sizes: [self.blocks, self.threads, self.cluster].map(|size| size as u32),
+            params,
+        })
     }
 }
 

@@ -2,11 +2,11 @@
 
 use crate::lower;
 use crate::packed::{Choice, Chooser, Packed, Sequences};
-use std::collections::HashMap;
 use anyhow::{Context, Result};
 use itertools::Itertools;
 use qfuse_ir::{Builder, DType, Engine, Graph, NodeId, Op, Port, Tensor, TensorView, Type, Value};
 use qfuse_ir::{Element, with_element};
+use std::collections::HashMap;
 
 pub(crate) struct Fixed<'a> {
     pub graph: Builder<'a>,
@@ -35,20 +35,28 @@ fn integers(dtype: DType, shape: &[usize], values: &[i64]) -> Tensor {
 }
 
 /// The tables of a choice follow the graph's own inputs.
-pub(crate) fn fix<'a>(graph: &Graph, inputs: &[TensorView], choice: Option<(&Chooser, Choice)>, engine: &'a dyn Engine) -> Result<Fixed<'a>> {
+pub(crate) fn fix<'a>(
+    graph: &Graph,
+    inputs: &[TensorView],
+    choice: Option<(&Chooser, Choice)>,
+    engine: &'a dyn Engine,
+) -> Result<Fixed<'a>> {
     let ports = graph.inputs().map(|(_, port)| port.clone()).collect_vec();
     let symbols = |name: &str| Some(qfuse_runtime::symbol(&ports, inputs, name)?.1 as i64);
     let (mut given, mut builder) = (inputs.iter().zip(sizing_inputs(graph)), Builder::new(engine));
     let (mut values, mut sources) = (vec![], vec![]);
-    let mut packed = choice.map(|(chooser, choice)| Packed::new(&mut builder, chooser, choice, &inputs[ports.len()..])).transpose()?;
+    let mut packed = choice
+        .map(|(chooser, choice)| Packed::new(&mut builder, chooser, choice, &inputs[ports.len()..]))
+        .transpose()?;
     let outputs = builder.copy(graph, |builder, node, operands| {
         let role = packed.as_ref().and_then(|packed| packed.role(node));
-let results = match (&graph[node].op, packed.as_mut().zip(role)) {
-(op, Some((packed, role))) => packed.add(builder, op, role, operands)?,
+        let results = match (&graph[node].op, packed.as_mut().zip(role)) {
+            (op, Some((packed, role))) => packed.add(builder, op, role, operands)?,
             (Op::Input(port), _) => {
                 let (view, decides_sizes) = given.next().context("it is missing")?;
                 let port = Port { name: port.name.clone(), ty: Type::new(view.dtype, view.shape.iter().copied()) };
-                let results = builder.add(if decides_sizes { Op::Constant(view.to_tensor()) } else { Op::Input(port) }, &[])?;
+                let results =
+                    builder.add(if decides_sizes { Op::Constant(view.to_tensor()) } else { Op::Input(port) }, &[])?;
                 values.push(results[0]);
                 results
             }
@@ -58,7 +66,9 @@ let results = match (&graph[node].op, packed.as_mut().zip(role)) {
                 let shape = if sizes.scalar { &[][..] } else { &[elements.len()] };
                 builder.add(Op::Constant(integers(sizes.dtype, shape, &elements)), &[])?
             }
-            (op @ Op::Attention(how), _) if !lower::fits_attention(builder, how, operands) => builder.expand(op.clone(), operands)?,
+            (op @ Op::Attention(how), _) if !lower::fits_attention(builder, how, operands) => {
+                builder.expand(op.clone(), operands)?
+            }
             (op, _) => builder.add(op.clone(), operands)?,
         };
         sources.resize(builder.nodes().len(), node);

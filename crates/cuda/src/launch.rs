@@ -47,9 +47,9 @@ impl Launch {
 
     pub fn kernel(&self) -> Kernel {
         let Self { name, constants, fields, .. } = self;
-        let constants = std::env::var(format!("QFUSE_D_{name}")).map_or(String::new(), |all| all.split(',').map(|one| format!("#define {}\n", one.replace(':', " "))).collect()) + constants; // DEV
         let source = format!(
-            "#include \"numbers.cuh\"\n#define NAME {name}_kernel\n{constants}struct Params {{\n{fields}}};\n#include \"{name}.cu\"\n"
+            "#include \"numbers.cuh\"\n#define NAME {name}_kernel\n{constants}\
+             struct Params {{\n{fields}}};\n#include \"{name}.cu\"\n"
         );
         Kernel { name, source }
     }
@@ -121,10 +121,19 @@ impl Launch {
         let ptx = |dtype: DType| if dtype == DType::I8 { "s8".into() } else { dtype.to_string() };
         let (sum, ptx_sum, binding, signs) =
             if a.is_integer() { ("int", "s32", "+r", "") } else { ("float", "f32", "+f", ", 1, 1") };
-        let transposes = if a.size() == 1 { "" } else if in_registers { ", 0" } else { ", 0, 0" };
+        let transposes = if a.size() == 1 {
+            ""
+        } else if in_registers {
+            ", 0"
+        } else {
+            ", 0, 0"
+        };
         let (count, depth) = (columns / 2, 32 / a.size());
-        let each = |range: std::ops::Range<usize>, item: &dyn Fn(usize) -> String| range.map(item).collect::<Vec<_>>().join(", ");
-        let (sums, bound) = (each(0..count, &|i| format!("%{i}")), each(0..count, &|i| format!("\"{binding}\"(sums[{i}])")));
+        let each = |range: std::ops::Range<usize>, item: &dyn Fn(usize) -> String| {
+            range.map(item).collect::<Vec<_>>().join(", ")
+        };
+        let (sums, bound) =
+            (each(0..count, &|i| format!("%{i}")), each(0..count, &|i| format!("\"{binding}\"(sums[{i}])")));
         let (left_type, left, left_bound) = match in_registers {
             true => {
                 let registers = each(count + 2..count + 6, &|i| format!("%{i}"));
@@ -136,7 +145,8 @@ impl Launch {
         self.code(format_args!(
             "DEVICE void {name}({sum} (&sums)[{count}], {left_type} a, u64 b, bool accumulate) {{\n  asm volatile(\
              \"{{.reg .pred p; setp.ne.b32 p, %{count}, 0; wgmma.mma_async.sync.aligned.{shape} \
-             {{{sums}}}, {left}, %{right}, p{signs}{transposes};}}\" : {bound} : \"r\"(int(accumulate)), \"l\"(b), {left_bound});\n}}"
+             {{{sums}}}, {left}, %{right}, p{signs}{transposes};}}\" \
+             : {bound} : \"r\"(int(accumulate)), \"l\"(b), {left_bound});\n}}"
         ))
     }
 }

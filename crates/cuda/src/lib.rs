@@ -5,7 +5,6 @@
 
 mod array;
 mod device;
-mod dry;
 mod fixed;
 mod launch;
 mod lower;
@@ -67,9 +66,10 @@ impl Cuda {
     pub fn kernels(self, graph: &Graph, feed: &[(String, Tensor)], card: Card) -> Result<Vec<Kernel>> {
         let inputs = feed.iter().map(|(_, tensor)| tensor.view()).collect::<Vec<_>>();
         let (cpu, mut region) = (Cpu::default(), region::Region::new(graph, [0; 2], Cpu::default())?);
-let choice = region.choose(graph, &inputs)?;
-let inputs = region::with_tables(&inputs, &choice);
-let lowered = lower::lower(&region.fix(graph, &inputs, choice.as_ref().map(|(choice, _)| *choice), &cpu)?, self, card)?;
+        let choice = region.choose(graph, &inputs)?;
+        let inputs = region::with_tables(&inputs, &choice);
+        let lowered =
+            lower::lower(&region.fix(graph, &inputs, choice.as_ref().map(|(choice, _)| *choice), &cpu)?, self, card)?;
         Ok(lowered.launches.iter().map(launch::Launch::kernel).collect())
     }
 }

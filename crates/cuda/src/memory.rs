@@ -29,7 +29,10 @@ impl Layout {
         }
         let (mut slots, mut places) = (Slots::default(), vec![None; buffers.len()]);
         let mut lasting = |buffers: Vec<usize>| {
-            buffers.into_iter().unique().for_each(|buffer| places[buffer] = Some(slots.take(size_of(buffer), usize::MAX)));
+            buffers
+                .into_iter()
+                .unique()
+                .for_each(|buffer| places[buffer] = Some(slots.take(size_of(buffer), usize::MAX)));
             slots.sizes().iter().sum()
         };
         let end_of_inputs = lasting(inputs.iter().flatten().copied().chain([FAULT]).collect());

@@ -10,15 +10,14 @@ macro_rules! templates {
     ($($name:literal)*) => { &[$(($name, include_str!(concat!("../kernels/", $name)))),*] };
 }
 
-static TEMPLATES: LazyLock<Vec<(&str, &str)>> = LazyLock::new(|| BUILT.iter().map(|&(name, text)| (name, std::env::var("QFUSE_KERNELS").map_or(text, |dir| std::fs::read_to_string(format!("{dir}/{name}")).unwrap().leak()))).collect()); // DEV
-const BUILT: &[(&str, &str)] = templates!(
+const TEMPLATES: &[(&str, &str)] = templates!(
     "ampere.cuh" "attention.cu" "blocks.cu" "coding.cuh" "epilogue.cuh" "extent.cu" "fragments.cuh" "hopper.cuh"
     "hopper_attention.cu" "hopper_codes.cu" "hopper_product.cu" "map.cu" "mask.cuh" "numbers.cuh" "operations.cuh"
     "pieces.cuh" "product.cu" "reduce.cu" "rows.cu" "softmax.cuh" "threads.cuh" "visits.cu" "window.cu"
 );
 
-const HOW_TO_INSTALL: &str = "Install the CUDA 12 or 13 toolkit, or `pip install nvidia-cuda-nvrtc`, and put the folder \
-                              with libnvrtc on LD_LIBRARY_PATH";
+const HOW_TO_INSTALL: &str = "Install the CUDA 12 or 13 toolkit, or `pip install nvidia-cuda-nvrtc`, and put the \
+                              folder with libnvrtc on LD_LIBRARY_PATH";
 
 /// NVRTC's major and minor version, if it is there. cudarc would panic without it.
 pub(crate) fn version() -> Result<[i32; 2]> {
@@ -33,7 +32,7 @@ pub(crate) fn version() -> Result<[i32; 2]> {
 }
 
 fn cache_file(kernel: &Kernel, architecture: &str) -> Result<Option<PathBuf>> {
-    let key = blake3::hash(format!("{:?} {architecture} {} {:?}", version()?, kernel.source, *TEMPLATES).as_bytes());
+    let key = blake3::hash(format!("{:?} {architecture} {} {TEMPLATES:?}", version()?, kernel.source).as_bytes());
     let folder = std::env::var_os("QFUSE_CACHE").map(PathBuf::from).or_else(|| Some(dirs::cache_dir()?.join("qfuse")));
     Ok(folder.map(|folder| folder.join(format!("{}-{}.cubin", kernel.name, &key.to_hex()[..32]))))
 }
@@ -51,7 +50,8 @@ pub fn compile(kernel: &Kernel, capability: u32) -> Result<Vec<u8>> {
     }
     let binary = run(kernel, &architecture).with_context(|| format!("cannot compile the {} kernel", kernel.name))?;
     // Without a writable cache, the next process only starts more slowly.
-    if let Some(file) = file.filter(|file| file.parent().is_some_and(|folder| std::fs::create_dir_all(folder).is_ok())) {
+    if let Some(file) = file.filter(|file| file.parent().is_some_and(|folder| std::fs::create_dir_all(folder).is_ok()))
+    {
         let contents = [&binary[..], blake3::hash(&binary).as_bytes()].concat();
         _ = qfuse_ir::write_atomically(&file, false, |file| Ok(file.write_all(&contents)?));
     }
@@ -63,9 +63,7 @@ fn run(kernel: &Kernel, architecture: &str) -> Result<Vec<u8>> {
     let pointers = |strings: &[CString]| strings.iter().map(|string| string.as_ptr()).collect::<Vec<_>>();
     let (names, texts) = TEMPLATES.iter().copied().unzip();
     let (names, texts, source) = (strings(names)?, strings(texts)?, CString::new(&*kernel.source)?);
-    let mut options = vec![architecture, "--std=c++17", "--device-as-default-execution-space"];
-    if std::env::var_os("QFUSE_DEV").is_some() { options.extend(["-DBOUNDED_WAIT"]); } // DEV
-    let options = strings(options)?;
+    let options = strings(vec![architecture, "--std=c++17", "--device-as-default-execution-space"])?;
     let mut program = std::ptr::null_mut();
     type Size = unsafe fn(sys::nvrtcProgram, *mut usize) -> sys::nvrtcResult;
     type Fill = unsafe fn(sys::nvrtcProgram, *mut c_char) -> sys::nvrtcResult;
@@ -73,8 +71,15 @@ fn run(kernel: &Kernel, architecture: &str) -> Result<Vec<u8>> {
     // the size that NVRTC asks for.
     unsafe {
         let (count, texts, names) = (names.len() as i32, pointers(&texts), pointers(&names));
-        sys::nvrtcCreateProgram(&mut program, source.as_ptr(), c"kernel".as_ptr(), count, texts.as_ptr(), names.as_ptr())
-            .result()?;
+        sys::nvrtcCreateProgram(
+            &mut program,
+            source.as_ptr(),
+            c"kernel".as_ptr(),
+            count,
+            texts.as_ptr(),
+            names.as_ptr(),
+        )
+        .result()?;
         let status = sys::nvrtcCompileProgram(program, options.len() as i32, pointers(&options).as_ptr()).result();
         let fetch = |size: Size, fill: Fill| -> Result<Vec<u8>> {
             let mut length = 0;
@@ -87,7 +92,6 @@ fn run(kernel: &Kernel, architecture: &str) -> Result<Vec<u8>> {
         let binary = status.is_ok().then(|| fetch(sys::nvrtcGetCUBINSize, sys::nvrtcGetCUBIN));
         sys::nvrtcDestroyProgram(&mut program).result()?;
         let log = String::from_utf8_lossy(&log?).trim_end_matches('\0').trim().to_string();
-        if std::env::var_os("QFUSE_LOG").is_some() && !log.is_empty() { eprintln!("{log}"); } // DEV
         match binary {
             Some(binary) => binary,
             None if log.contains("nvrtc-builtins") => bail!("NVRTC did not find its builtins. {HOW_TO_INSTALL}"),

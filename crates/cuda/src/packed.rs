@@ -96,7 +96,8 @@ impl Chooser {
         let ends = if packs { self.packer.kept().map(|kept| kept.end).collect_vec() } else { vec![tokens; batch] };
         let starts = std::iter::once(&0).chain(&ends).scan(0, |sum, end| Some(*sum + end).inspect(|next| *sum = *next));
         let (starts, real) = (starts.map(|start| start as i32).collect_vec(), self.packer.real_tokens());
-        let capacity = (starts[batch].max(1) as usize).next_multiple_of(all.div_ceil(CAPACITIES).next_multiple_of(GRAIN));
+        let capacity =
+            (starts[batch].max(1) as usize).next_multiple_of(all.div_ceil(CAPACITIES).next_multiple_of(GRAIN));
         let capacity = (capacity < all && tokens > 1).then_some(capacity);
         let choice = Choice { batch, tokens, capacity, zeroes_padding: !real.is_empty() };
         if capacity.is_none() && real.is_empty() {
@@ -123,7 +124,11 @@ fn has_narrow_heads(graph: &Graph, node: NodeId) -> bool {
     let (Op::Attention(how), operands) = (&graph[node].op, graph.operands(node)) else { return false };
     [0, 2].into_iter().all(|index| {
         let whole = || graph[operands[index]?].shape.as_ref()?.last()?.size();
-        how.views[index].heads.map(|heads| heads.width).or_else(whole).is_some_and(|width| (1..=WIDEST_HEAD).contains(&width))
+        how.views[index]
+            .heads
+            .map(|heads| heads.width)
+            .or_else(whole)
+            .is_some_and(|width| (1..=WIDEST_HEAD).contains(&width))
     })
 }
 
@@ -198,7 +203,8 @@ impl<'a> Packed<'a> {
         };
         let mut operands: Vec<_> = operands.iter().zip(&role.operands).map(read).try_collect()?;
         if let (Op::Reshape, Some(axis)) = (op, role.packed) {
-            let target = operands[1].and_then(|sizes| builder.constant(sizes)).context("its shape is not known")?.to_i64();
+            let target =
+                operands[1].and_then(|sizes| builder.constant(sizes)).context("its shape is not known")?.to_i64();
             let mut target = target.into_iter().map(Dim::Fixed).collect_vec();
             (target[0], target[axis]) = (Dim::Fixed(1), self.choice.capacity.unwrap_or(0).into());
             operands[1] = Some(builder.sizes(target)?);

@@ -1,8 +1,8 @@
 //! Runs a graph's stages in turn, and hands their values on through the host.
 
+use crate::Cuda;
 use crate::region::{Gpu, Region};
 use crate::stages::{Placement, Stage};
-use crate::Cuda;
 use anyhow::{Result, ensure};
 use itertools::Itertools;
 use qfuse_ir::{Graph, Padding, Tensor, TensorView, Value};
@@ -47,7 +47,10 @@ impl Pipeline {
         let values = outputs.iter().map(|&output| self.graph.outputs[output].1).collect_vec();
         let stages = self.placement.stages(&self.graph, &values);
         let (padding, is_whole) = (self.graph.padding, stages.len() == 1);
-        ensure!(is_whole || padding != Padding::Skip, "on a GPU, only a model that runs there in one piece can skip padding");
+        ensure!(
+            is_whole || padding != Padding::Skip,
+            "on a GPU, only a model that runs there in one piece can skip padding"
+        );
         let prepare = |(index, mut stage): (usize, Stage)| -> Result<_> {
             stage.part.graph.padding = padding;
             let runner = match stage.on_gpu {
@@ -70,7 +73,8 @@ impl Pipeline {
     ) -> Result<()> {
         let own = match runner {
             Runner::Cpu(session) => {
-                let named = session.inputs().iter().map(|port| port.name.as_str()).zip(inputs.iter().copied()).collect_vec();
+                let named =
+                    session.inputs().iter().map(|port| port.name.as_str()).zip(inputs.iter().copied()).collect_vec();
                 session.run_with(&named, None, take)?;
                 let feed = || named.iter().map(|(name, view)| (name.to_string(), view.to_tensor())).collect_vec();
                 profile.is_some().then(|| session.profile(&feed()))

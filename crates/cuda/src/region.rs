@@ -44,12 +44,20 @@ impl Region {
         self.chooser.as_mut().map_or(Ok(None), |chooser| chooser.choose(graph, inputs))
     }
 
-    pub fn fix<'a>(&self, graph: &Graph, inputs: &[TensorView], choice: Option<Choice>, cpu: &'a Cpu) -> Result<Fixed<'a>> {
+    pub fn fix<'a>(
+        &self,
+        graph: &Graph,
+        inputs: &[TensorView],
+        choice: Option<Choice>,
+        cpu: &'a Cpu,
+    ) -> Result<Fixed<'a>> {
         fixed::fix(graph, inputs, self.chooser.as_ref().zip(choice), cpu)
     }
 
     fn key(&self, inputs: &[TensorView], choice: Option<Choice>) -> Key {
-        let part = |(view, &sizes): (&TensorView, &bool)| (view.shape.to_vec(), if sizes { view.bytes.to_vec() } else { vec![] });
+        let part = |(view, &sizes): (&TensorView, &bool)| {
+            (view.shape.to_vec(), if sizes { view.bytes.to_vec() } else { vec![] })
+        };
         (self.id, choice, inputs.iter().zip(&self.sizing_inputs).map(part).collect())
     }
 }
@@ -77,12 +85,21 @@ impl Gpu {
         Ok(Self { cuda, cpu, replays, weights, arena: None, staging: device.pin(0)?, device })
     }
 
-    pub fn run(&mut self, region: &mut Region, graph: &Graph, inputs: &[TensorView], take: &mut dyn FnMut(Output)) -> Result<()> {
+    pub fn run(
+        &mut self,
+        region: &mut Region,
+        graph: &Graph,
+        inputs: &[TensorView],
+        take: &mut dyn FnMut(Output),
+    ) -> Result<()> {
         self.device.enter()?;
         let (chosen, cpu) = (region.choose(graph, inputs)?, self.cpu);
-let (inputs, choice) = (&with_tables(inputs, &chosen), chosen.as_ref().map(|(choice, _)| *choice));
-let key = region.key(inputs, choice);
-        let replay = self.replays.shift_remove(&key).map_or_else(|| self.record(&region.fix(graph, inputs, choice, &cpu)?), Ok)?;
+        let (inputs, choice) = (&with_tables(inputs, &chosen), chosen.as_ref().map(|(choice, _)| *choice));
+        let key = region.key(inputs, choice);
+        let replay = self
+            .replays
+            .shift_remove(&key)
+            .map_or_else(|| self.record(&region.fix(graph, inputs, choice, &cpu)?), Ok)?;
         let outcome = replay.run(&self.device, self.staging.bytes(), inputs, take);
         self.replays.insert(key, replay);
         outcome

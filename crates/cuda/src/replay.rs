@@ -55,18 +55,28 @@ impl Replay {
     }
 
     /// `staging` mirrors the start of the arena.
-    pub fn run(&self, device: &Device, staging: &mut [u8], inputs: &[TensorView], take: &mut dyn FnMut(Output)) -> Result<()> {
+    pub fn run(
+        &self,
+        device: &Device,
+        staging: &mut [u8],
+        inputs: &[TensorView],
+        take: &mut dyn FnMut(Output),
+    ) -> Result<()> {
         let Layout { offsets, end_of_inputs, end_of_outputs, .. } = &self.layout;
         for (input, buffer) in inputs.iter().zip(&self.lowered.inputs) {
-            buffer.iter().for_each(|&buffer| staging[offsets[buffer]..][..input.bytes.len()].copy_from_slice(input.bytes));
+            buffer
+                .iter()
+                .for_each(|&buffer| staging[offsets[buffer]..][..input.bytes.len()].copy_from_slice(input.bytes));
         }
         let fault = offsets[FAULT]..offsets[FAULT] + 16;
         staging[fault.clone()].fill(0);
         // SAFETY: both ranges lie in the arena, and the staging memory is left alone until the stream has finished.
         let started = unsafe {
-            device.upload(self.arena.address, &staging[..*end_of_inputs]).and_then(|()| self.graph.start()).and_then(|()| {
-                device.download(&mut staging[fault.start..*end_of_outputs], self.arena.address + fault.start as u64)
-            })
+            device.upload(self.arena.address, &staging[..*end_of_inputs]).and_then(|()| self.graph.start()).and_then(
+                |()| {
+                    device.download(&mut staging[fault.start..*end_of_outputs], self.arena.address + fault.start as u64)
+                },
+            )
         };
         device.finish().and(started)?;
         let [check, value] = bytemuck::pod_read_unaligned::<[i64; 2]>(&staging[fault]);
@@ -92,6 +102,9 @@ impl Replay {
             let graph = unsafe { device.capture(std::iter::repeat_n(bound, REPEATS as usize)) }?;
             Ok(Span { node: launch.node, launch: Some(launch.name), time: time(device, &graph)? / REPEATS })
         };
-        Ok(Profile { spans: self.launches.iter().zip(&self.lowered.launches).take(crate::lower::dev("SPANS").map_or(usize::MAX, |n| n[0])).map(span).try_collect()?, device: Some(whole) })
+        Ok(Profile {
+            spans: self.launches.iter().zip(&self.lowered.launches).map(span).try_collect()?,
+            device: Some(whole),
+        })
     }
 }

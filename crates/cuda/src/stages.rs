@@ -37,7 +37,8 @@ impl Placement {
             });
             let (earliest, on_gpu) = (earliest.max().unwrap_or(0), !op.sizes_itself());
             let is_source = matches!(op, Op::Input(_) | Op::Constant(_) | Op::Sizes(_));
-            let own = *op == Op::Shape || on_gpu && !matches!(op, Op::Input(_)) && operands.iter().flatten().all(follows);
+            let own =
+                *op == Op::Shape || on_gpu && !matches!(op, Op::Input(_)) && operands.iter().flatten().all(follows);
             stages.push((!is_source).then_some(earliest + (earliest + usize::from(on_gpu)) % 2));
             follows_shapes.push(own);
         }
@@ -63,7 +64,8 @@ impl Placement {
                     && graph.readers(value).any(|(reader, _)| needed[reader.index()] && stage_of(reader) != Some(stage))
             };
             let own = outputs.iter().copied().filter(|value| stage_of(value.node).unwrap_or(last) == stage);
-            let given = own.chain(nodes.iter().flat_map(|&node| graph.results(node)).filter(is_read_later)).collect_vec();
+            let given =
+                own.chain(nodes.iter().flat_map(|&node| graph.results(node)).filter(is_read_later)).collect_vec();
             Stage { on_gpu: stage % 2 == 1, part: graph.part(&nodes, &given), given }
         };
         stages.into_iter().map(stage).collect()
@@ -76,7 +78,7 @@ impl Placement {
             let inputs = graph.inputs().map(|(node, _)| Value { node, result: 0 }).chain(part.taken.iter().copied());
             let is_read = |node| part.graph.readers(Value { node, result: 0 }).next().is_some();
             let own = part.graph.inputs().zip(crate::fixed::sizing_inputs(&part.graph));
-let taken = inputs.zip(own).filter(|(_, ((node, _), decides_sizes))| is_read(*node) && !decides_sizes);
+            let taken = inputs.zip(own).filter(|(_, ((node, _), decides_sizes))| is_read(*node) && !decides_sizes);
             let given = given.iter().map(|&value| Transfer { value, to_gpu: false });
             taken.map(|(value, _)| Transfer { value, to_gpu: true }).chain(given).collect_vec()
         };

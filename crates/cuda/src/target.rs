@@ -23,7 +23,6 @@ impl Target {
     }
 
     pub fn open(self, graph: &Graph, cpu: Cpu, f16: bool) -> Result<Session> {
-        if let (Ok(capability), Some(cuda)) = (std::env::var("QFUSE_DRY"), self.cuda(f16)?) { return Ok(Session::on(graph, crate::dry::Dry(graph.clone(), Session::new(graph, cpu)?, cuda, capability.parse()?))); } // DEV
         self.cuda(f16)?.map_or_else(|| Session::new(graph, cpu), |cuda| cuda.open(graph, cpu))
     }
 }

@@ -42,7 +42,10 @@ impl Matrix {
     }
 
     /// `convert` also gets the element's column and its place along the summed axis.
-    fn arranged<S: bytemuck::Pod + Sync, T: bytemuck::Pod>(&self, convert: impl Fn(S, usize, usize) -> T + Sync) -> Vec<u8> {
+    fn arranged<S: bytemuck::Pod + Sync, T: bytemuck::Pod>(
+        &self,
+        convert: impl Fn(S, usize, usize) -> T + Sync,
+    ) -> Vec<u8> {
         let ([columns, depth], source) = (self.shape(), bytemuck::cast_slice::<u8, S>(self.tensor.bytes()));
         let (pitch, strides) = (self.pitch() * size_of::<T>(), if self.transposed { [depth, 1] } else { [1, columns] });
         let mut rows = vec![0; columns * pitch];
@@ -60,9 +63,8 @@ impl Matrix {
     fn rows(&self) -> Vec<u8> {
         let columns = self.shape()[0];
         match (self.dtype, self.multipliers.as_ref().map(Tensor::bytes)) {
-            (_, Some(multipliers)) => self.arranged(|code: u8, column, at| {
-                code.wrapping_mul(multipliers[at / NIBBLE_GROUP * columns + column])
-            }),
+            (_, Some(multipliers)) => self
+                .arranged(|code: u8, column, at| code.wrapping_mul(multipliers[at / NIBBLE_GROUP * columns + column])),
             (DType::F32, _) => self.arranged(|weight: f32, _, _| weight),
             (DType::F16, _) => self.arranged(|weight: f32, _, _| f16::from_f32(weight)),
             _ => self.arranged(|code: u8, _, _| code),
@@ -76,7 +78,8 @@ impl Weight {
             Self::Plain(tensor) => tensor.bytes().into(),
             Self::Rows(matrix) => matrix.rows().into(),
             Self::Sums(matrix) => {
-                let value = |&code: &u8| if matrix.dtype == DType::U8 { i32::from(code) } else { i32::from(code as i8) };
+                let value =
+                    |&code: &u8| if matrix.dtype == DType::U8 { i32::from(code) } else { i32::from(code as i8) };
                 let sum = |row: &[u8]| row.iter().map(value).fold(0, i32::wrapping_add).to_ne_bytes();
                 matrix.rows().chunks_exact(matrix.pitch()).flat_map(sum).collect()
             }

@@ -1,7 +1,7 @@
 //! Attention: finds each head's operands by stride, and runs the kernel that every card has.
 
+use super::Lowering;
 use super::movement::viewed;
-use super::{Lowering, dev};
 use crate::array::{ALIGNMENT, Array, merged};
 use crate::launch::{Launch, type_name};
 use anyhow::Result;
@@ -16,7 +16,8 @@ const SHARED_BYTES: usize = 99 << 10;
 /// Whether the kernels take an attention of these sizes. Others run as their definition.
 pub(crate) fn fits_attention(graph: &Graph, how: &Attention, operands: &[Option<Value>]) -> bool {
     let matrix = |index: usize| {
-        let shape = how.views[index].arrange(&graph[operands[index]?].fixed_shape()?, |heads| [heads.count, heads.width]);
+        let shape =
+            how.views[index].arrange(&graph[operands[index]?].fixed_shape()?, |heads| [heads.count, heads.width]);
         shape.last_chunk::<2>().copied()
     };
     let (Some([depth, keys]), Some([_, width])) = (matrix(1), matrix(2)) else { return false };
@@ -59,10 +60,14 @@ impl Heads<'_> {
         };
         let (shapes, strides): (Vec<_>, Vec<_>) = arrays.iter().chain(&shared).enumerate().map(strides).unzip();
         let (sizes, strides) = merged(&shapes[0], &strides.iter().map(Vec::as_slice).collect_vec());
-        let launch = arrays.iter().chain(&shared).zip(strides).fold(launch, |launch, ((name, _), strides)| {
-            launch.list(&format!("{name}_heads"), &strides)
-        });
-        shared.iter().fold(launch, |launch, (name, array)| launch.pointer(name, *array))
+        let launch = arrays
+            .iter()
+            .chain(&shared)
+            .zip(strides)
+            .fold(launch, |launch, ((name, _), strides)| launch.list(&format!("{name}_heads"), &strides));
+        shared
+            .iter()
+            .fold(launch, |launch, (name, array)| launch.pointer(name, *array))
             .constant("MASK_HAS_ROWS", mask.as_ref().is_some_and(|mask| mask.size(2) > 1))
             .constant("ZERO_UNDEFINED", how.zero_undefined_rows)
             .constant("WHOLE", v.size(1) % 8 == 0)
@@ -90,15 +95,30 @@ struct Tiling {
 impl Tiling {
     /// `widths` are the padded sizes of a key and a value.
     fn new(heads: &Heads, dtype: DType, widths: [usize; 2], multiprocessors: usize) -> Self {
-        if let Some(given) = dev("ATT") { return Self { warps: given[0], slabs: given[1], keys: given[2], buffers: given[3] }; } // DEV
         let ([q, k, _], is_narrow) = (&heads.operands, dtype.is_half() && widths[1] <= 64);
-        let fills = |queries: usize| q.size(2) > queries / 2 && heads.count() * q.size(2).div_ceil(queries) >= multiprocessors;
-        let (warps, slabs) = if is_narrow && fills(128) { (4, 2) } else if fills(64) { (4, 1) } else { (2, 1) };
-        let most_keys = if is_narrow && warps == 2 { 128 } else if widths[1] > 128 { 32 } else { 64 };
+        let fills =
+            |queries: usize| q.size(2) > queries / 2 && heads.count() * q.size(2).div_ceil(queries) >= multiprocessors;
+        let (warps, slabs) = if is_narrow && fills(128) {
+            (4, 2)
+        } else if fills(64) {
+            (4, 1)
+        } else {
+            (2, 1)
+        };
+        let most_keys = if is_narrow && warps == 2 {
+            128
+        } else if widths[1] > 128 {
+            32
+        } else {
+            64
+        };
         let [key, value] = widths.map(|width| width * dtype.size() + 16);
         let choices = [128, 64, 32, 16].into_iter().filter(|&keys| keys <= most_keys).cartesian_product([2, 1]);
-        let mut tilings = choices.filter(|&(keys, buffers)| buffers == 1 || keys < k.size(2)).map(|(keys, buffers)| Self { warps, slabs, keys, buffers });
-        let fits = |tiling: &Self| 16 * warps * slabs * key + tiling.buffers * tiling.keys * (key + value) <= SHARED_BYTES;
+        let mut tilings = choices
+            .filter(|&(keys, buffers)| buffers == 1 || keys < k.size(2))
+            .map(|(keys, buffers)| Self { warps, slabs, keys, buffers });
+        let fits =
+            |tiling: &Self| 16 * warps * slabs * key + tiling.buffers * tiling.keys * (key + value) <= SHARED_BYTES;
         tilings.find(fits).expect("the widest heads fit with 16 keys")
     }
 }
@@ -126,16 +146,16 @@ impl Lowering<'_> {
             }
         }
         let sequences = self.sequences.get(&self.node);
-let mask = self.optional(3).or(sequences.map(|sequences| self.arrays[&sequences.mask].clone()));
-let keys = sequences.map_or(operands[1].size(2), |sequences| sequences.tokens);
-let whole_rows = |mask: Array| {
+        let mask = self.optional(3).or(sequences.map(|sequences| self.arrays[&sequences.mask].clone()));
+        let keys = sequences.map_or(operands[1].size(2), |sequences| sequences.tokens);
+        let whole_rows = |mask: Array| {
             let queries = if mask.rank() > 1 { mask.size(2) } else { 1 };
             self.dense(&mask.broadcast(&[mask.leading(2), &[queries, keys]].concat()), mask.dtype)
         };
         let mask = mask.map(whole_rows).transpose()?;
         let heads = Heads { how: &how, operands, mask, out };
         if self.suits_hopper(&heads) { self.hopper_attention(&heads) } else { self.portable_attention(&heads) }?;
-        how.ending.map_or(Ok(()), |ending| self.end(ending, &result, None, [8, 1]))
+        how.ending.map_or(Ok(()), |ending| self.end(ending, &result, [8, 1]))
     }
 
     /// For each tile of queries, the list of the tiles of keys that it must visit.
@@ -146,7 +166,8 @@ let whole_rows = |mask: Array| {
             return Ok(Some(known.clone()));
         }
         let tiles = [mask.size(2).div_ceil(queries), mask.size(1).div_ceil(keys) + 1];
-        let (visits, threads) = (self.scratch(DType::I32, &[mask.leading(2), &tiles].concat())?, if mask.size(2) > 1 { 1024 } else { 32 });
+        let (visits, threads) =
+            (self.scratch(DType::I32, &[mask.leading(2), &tiles].concat())?, if mask.size(2) > 1 { 1024 } else { 32 });
         let launch = Launch::new("visits", visits.count() / tiles[1], threads)
             .constant("THREADS", threads)
             .constant("QUERY_TILE", queries)
@@ -198,7 +219,8 @@ let whole_rows = |mask: Array| {
                 let (Code { dtype: code, zero }, out) = (codes[index], self.padded(dtype, &x.shape)?);
                 let scale = self.operand(4 + index);
                 let scale = if index == 1 { scale.broadcast(&x.transposed().shape).transposed() } else { scale };
-                let rounded = format!("(nearest_code<{}>(READ(in0) / READ(in1), p.zero) - p.zero) * READ(in1)", type_name(code));
+                let rounded =
+                    format!("(nearest_code<{}>(READ(in0) / READ(in1), p.zero) - p.zero) * READ(in1)", type_name(code));
                 self.push(self.mapping(&out, dtype, &[Some(x), Some(&scale)], &rounded).float("zero", zero as f32));
                 Ok(out)
             }
@@ -224,7 +246,8 @@ let whole_rows = |mask: Array| {
             Some(Bend::Tanh { factor }) => ("Tanh", code, factor.0),
             Some(Bend::Round { code, factor }) => ("Round", code, factor.0),
         };
-        let (q, k, v) = (self.prepared(heads, 0, dtype)?, self.prepared(heads, 1, dtype)?, self.prepared(heads, 2, dtype)?);
+        let (q, k, v) =
+            (self.prepared(heads, 0, dtype)?, self.prepared(heads, 1, dtype)?, self.prepared(heads, 2, dtype)?);
         // Each packed sequence is seen with its whole length, from the first token. The kernel adds its start.
         let (mut operands, mut out, sequences) = ([q, k, v], heads.out.clone(), self.sequences.get(&self.node));
         let starts = sequences.map(|sequences| self.arrays[&sequences.starts].clone());
@@ -259,7 +282,6 @@ let whole_rows = |mask: Array| {
             .constant("SLABS", slabs)
             .constant("KEY_TILE", keys)
             .constant("BUFFERS", buffers)
-            .constant("BLOCKS", dev("ATT").map_or(1, |given| given[4]))
             .constant("PACKS_QUERIES", packs_queries)
             .pointer("starts", starts.as_ref())
             .int("sequence_heads", heads.count() / heads.out.shape[0])

@@ -123,7 +123,13 @@ impl Lowering<'_> {
             Reduction::Max => (Binary::Max, end("-")),
             Reduction::Min => (Binary::Min, end("+")),
         };
-        let across = if inner > 1 || depth < 64 { 32 } else if depth < 2048 { 4 } else { 1 };
+        let across = if inner > 1 || depth < 64 {
+            32
+        } else if depth < 2048 {
+            4
+        } else {
+            1
+        };
         let launch = Launch::new("reduce", out.count().div_ceil(across), THREADS)
             .alias("D", domain)
             .constant("ACROSS", across)

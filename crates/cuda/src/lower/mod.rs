@@ -22,8 +22,6 @@ use qfuse_ir::{DType, Graph, NodeId, Op, Tensor, Value, show_shape};
 
 use std::collections::HashMap;
 
-pub(crate) fn dev(name: &str) -> Option<Vec<usize>> { Some(std::env::var(format!("QFUSE_{name}")).ok()?.split(',').map(|x| x.parse().unwrap()).collect()) } // DEV
-
 /// The buffer in which a kernel leaves the number of a failed check, and the value that failed it.
 pub(crate) const FAULT: usize = 0;
 /// Kernels count elements in 32 bits.
@@ -93,7 +91,8 @@ pub(crate) fn lower(fixed: &Fixed, cuda: Cuda, card: Card) -> Result<Lowered> {
     for &value in outputs {
         lowering.node = value.node;
         let (array, dtype) = (lowering.arrays[&value].clone(), graph[value].dtype);
-        let is_input = matches!(array.memory, Memory::Scratch(buffer) if lowering.lowered.inputs.contains(&Some(buffer)));
+        let is_input =
+            matches!(array.memory, Memory::Scratch(buffer) if lowering.lowered.inputs.contains(&Some(buffer)));
         let output = if is_input { lowering.copied(&array, dtype) } else { lowering.dense(&array, dtype) }?;
         lowering.lowered.outputs.push(output);
     }
@@ -117,7 +116,11 @@ impl Lowering<'_> {
         let op = &self.graph[self.node].op;
         let results = self.graph.results(self.node);
         let shapes: Vec<_> = results.iter().map(|value| self.shape(value.result)).try_collect()?;
-        ensure!(shapes.iter().all(|shape| fits(shape)), "a tensor of shape {} is too large for a GPU", show_shape(&shapes[0]));
+        ensure!(
+            shapes.iter().all(|shape| fits(shape)),
+            "a tensor of shape {} is too large for a GPU",
+            show_shape(&shapes[0])
+        );
         match op {
             Op::Constant(tensor) => self.give(0, constant(tensor.clone())),
             Op::Input(_) => _ = self.result(0)?,
@@ -125,12 +128,20 @@ impl Lowering<'_> {
                 (0..results.len()).try_for_each(|result| self.result(result).map(drop))?;
             }
             Op::Reshape => self.give(0, self.operand(0).reshaped(&shapes[0])),
-            Op::Expand | Op::Transpose(_) | Op::Slice { .. } | Op::Concat(_) | Op::Gather(_) | Op::Heads(_) => self.movement(op)?,
-            Op::Cast(_) | Op::Unary(_) | Op::Binary(_) | Op::Where | Op::Chain(_) | Op::Range => self.elementwise(op)?,
+            Op::Expand | Op::Transpose(_) | Op::Slice { .. } | Op::Concat(_) | Op::Gather(_) | Op::Heads(_) => {
+                self.movement(op)?
+            }
+            Op::Cast(_) | Op::Unary(_) | Op::Binary(_) | Op::Where | Op::Chain(_) | Op::Range => {
+                self.elementwise(op)?
+            }
             Op::Quantize(_) | Op::Dequantize => self.elementwise(op)?,
             Op::Reduce { reduction, axes } => self.reduction(*reduction, axes.clone())?,
-            Op::DynamicQuantize | Op::QuantizeTokens | Op::QuantizeRotated | Op::QuantizeSymmetric => self.quantizer(op)?,
-            Op::Softmax | Op::Normalize { .. } | Op::Lookup | Op::Norm(_) | Op::Embed(_) | Op::TwinNorm(_) => self.rows(op)?,
+            Op::DynamicQuantize | Op::QuantizeTokens | Op::QuantizeRotated | Op::QuantizeSymmetric => {
+                self.quantizer(op)?
+            }
+            Op::Softmax | Op::Normalize { .. } | Op::Lookup | Op::Norm(_) | Op::Embed(_) | Op::TwinNorm(_) => {
+                self.rows(op)?
+            }
             Op::Matmul | Op::MatmulInteger | Op::Convolve(_) | Op::Linear(_) => self.product(op)?,
             Op::Pool { window, pooling } => self.pool(*window, *pooling)?,
             Op::Attention(how) => self.attention(how)?,
@@ -218,7 +229,10 @@ impl Lowering<'_> {
 }
 
 fn fits(shape: &[usize]) -> bool {
-    shape.iter().try_fold(1usize, |count, &size| count.checked_mul(size.max(1))).is_some_and(|count| count <= MOST_ELEMENTS)
+    shape
+        .iter()
+        .try_fold(1usize, |count, &size| count.checked_mul(size.max(1)))
+        .is_some_and(|count| count <= MOST_ELEMENTS)
 }
 
 fn fault() -> Array {

@@ -11,7 +11,9 @@ use qfuse_ir::{DType, Dim, Op, Tensor};
 /// A view of a source, before its heads are repeated.
 pub(super) fn viewed(source: &Array, view: &View) -> Array {
     let last = source.rank() - 1;
-    let cut = view.heads.map(|heads| source.sliced(last, heads.first_column, heads.count * heads.width, 1).split(last, heads.width));
+    let cut = view
+        .heads
+        .map(|heads| source.sliced(last, heads.first_column, heads.count * heads.width, 1).split(last, heads.width));
     cut.as_ref().unwrap_or(source).permuted(&view.order)
 }
 
@@ -28,7 +30,11 @@ impl Lowering<'_> {
 
     /// The array itself if it is dense and has this type, and otherwise such a copy.
     pub(super) fn dense(&mut self, array: &Array, dtype: DType) -> Result<Array> {
-        if array.is_dense() && array.dtype == dtype { Ok(array.reshaped(&array.shape)) } else { self.copied(array, dtype) }
+        if array.is_dense() && array.dtype == dtype {
+            Ok(array.reshaped(&array.shape))
+        } else {
+            self.copied(array, dtype)
+        }
     }
 
     pub(super) fn padded_copy(&mut self, array: &Array, dtype: DType) -> Result<Array> {
@@ -50,7 +56,9 @@ impl Lowering<'_> {
             }
             Op::Concat(axis) => {
                 let mut start = 0;
-                for part in (0..self.graph.operands(self.node).len()).map(|index| self.operand(index)).collect::<Vec<_>>() {
+                for part in
+                    (0..self.graph.operands(self.node).len()).map(|index| self.operand(index)).collect::<Vec<_>>()
+                {
                     self.copy(&part, &out.sliced(*axis, start, part.shape[*axis], 1));
                     start += part.shape[*axis];
                 }
@@ -87,7 +95,8 @@ impl Lowering<'_> {
             self.copy(&x, &new);
             return Ok(());
         };
-        let [x, cos, sin, new] = [&x, &cos, &sin, &new].map(|array| array.broadcast(&new.shape).split(last, out.size(1) / 2));
+        let [x, cos, sin, new] =
+            [&x, &cos, &sin, &new].map(|array| array.broadcast(&new.shape).split(last, out.size(1) / 2));
         let (turned, signs) = (x.sliced(last, 1, 2, -1), constant(Tensor::new(&[2, 1], vec![-1f32, 1.0])));
         let rotated = "READ(in0) * READ(in1) + READ(in2) * READ(in3) * READ(in4)";
         self.map(&new, DType::F32, &[&x, &cos, &signs, &turned, &sin].map(Some), rotated);

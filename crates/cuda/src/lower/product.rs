@@ -1,7 +1,7 @@
 //! Matrix products and convolutions, plain or as a `Linear`.
 
+use super::Lowering;
 use super::elementwise::function;
-use super::{Lowering, dev};
 use crate::array::{ALIGNMENT, Array, Memory};
 use crate::launch::Launch;
 use crate::weights::{Matrix, Weight};
@@ -54,7 +54,10 @@ impl Lowering<'_> {
         let (depth, columns) = (w.size(3) * w.size(2), w.size(1));
         let (rows, weights) = (self.scratch(dtype, &x.shape)?, self.scratch(dtype, &[columns, w.size(3), w.size(2)])?);
         self.dequantize(&rows, [Some(&x), self.optional(4).as_ref(), None]);
-        self.dequantize(&weights.permuted(&[1, 2, 0]), [Some(&w), self.optional(6).as_ref(), self.optional(7).as_ref()]);
+        self.dequantize(
+            &weights.permuted(&[1, 2, 0]),
+            [Some(&w), self.optional(6).as_ref(), self.optional(7).as_ref()],
+        );
         Ok([rows.reshaped(&[x.leading(2), &[depth]].concat()), weights.reshaped(&[columns, depth]).transposed()])
     }
 
@@ -67,14 +70,16 @@ impl Lowering<'_> {
         let float = self.cuda.precision(self.graph, self.node).unwrap_or(DType::F32);
         let of_layer = |index| self.optional(index).filter(|_| is_layer);
         let [bias, residual, mut row_scales, mut column_scales] = [2, 3, 4, 6].map(of_layer);
-        let [mut row_zeros, mut column_zeros] = if is_layer { [5, 7] } else { [2, 3] }.map(|index| self.optional(index));
+        let [mut row_zeros, mut column_zeros] =
+            if is_layer { [5, 7] } else { [2, 3] }.map(|index| self.optional(index));
         let [mut x, mut w] = [self.operand(0), self.operand(1)];
         if how.form == Form::Blocks {
             [x, w] = self.dequantized_blocks(float)?;
             (row_scales, column_scales, column_zeros) = (None, None, None);
         }
         let multipliers = column_zeros.take_if(|_| how.form == Form::Nibbles);
-        let multipliers = multipliers.map(|array| array.tensor().cloned().context("4-bit weights must be constant")).transpose()?;
+        let multipliers =
+            multipliers.map(|array| array.tensor().cloned().context("4-bit weights must be constant")).transpose()?;
         for zeros in [&mut row_zeros, &mut column_zeros] {
             zeros.take_if(|zeros| zeros.tensor().is_some_and(|zeros| zeros.bytes().iter().all(|&byte| byte == 0)));
         }
@@ -89,26 +94,31 @@ impl Lowering<'_> {
         let (row_zeros, rows_per_zero) = self.by_row(row_zeros, out.leading(1))?;
         let batch = if w.rank() > 2 { out.leading(2) } else { &[] };
         let a = match how.form {
-            Form::Convolution(convolution) if convolution.groups > 1 || convolution.window != Window([Slide::NONE; 2]) => {
+            Form::Convolution(convolution)
+                if convolution.groups > 1 || convolution.window != Window([Slide::NONE; 2]) =>
+            {
                 let image = self.dense(&x, left)?;
                 self.patches(convolution, &image, (row_zeros.as_ref(), rows_per_zero), &out.shape)?
             }
             _ => self.matrices(&x.broadcast(&[out.leading(1), &[x.size(1)]].concat()), batch.iter().product(), left)?,
         };
         let (matrices, transposed) = (a.size(3), how.form == Form::Transposed);
-        let is_as_stored = |tensor: &&qfuse_ir::Tensor| w.rank() == 2 && tensor.shape() == w.shape && !w.dtype.is_half();
+        let is_as_stored =
+            |tensor: &&qfuse_ir::Tensor| w.rank() == 2 && tensor.shape() == w.shape && !w.dtype.is_half();
         let (w, column_sums) = match w.tensor().filter(is_as_stored).cloned() {
             Some(tensor) => {
                 let matrix = Matrix { tensor, transposed, multipliers, dtype: right };
                 let ([columns, depth], pitch) = (matrix.shape(), matrix.pitch());
                 let sums = Array::new(Memory::Weight(Weight::Sums(matrix.clone())), DType::I32, &[columns]);
-                let rows = Array::new(Memory::Weight(Weight::Rows(matrix)), right, &[matrices, columns / matrices, pitch]);
+                let rows =
+                    Array::new(Memory::Weight(Weight::Rows(matrix)), right, &[matrices, columns / matrices, pitch]);
                 (rows.sliced(2, 0, depth, 1), row_zeros.is_some().then_some(sums))
             }
             None => {
                 anyhow::ensure!(multipliers.is_none(), "4-bit weights must be constant");
                 let rows = if transposed { w } else { w.transposed() };
-                let rows = self.matrices(&rows.broadcast(&[batch, &[rows.size(2), rows.size(1)]].concat()), matrices, right)?;
+                let rows =
+                    self.matrices(&rows.broadcast(&[batch, &[rows.size(2), rows.size(1)]].concat()), matrices, right)?;
                 let sums = row_zeros.is_some().then(|| self.sums_of(&rows)).transpose()?;
                 (rows, sums)
             }
@@ -125,17 +135,27 @@ impl Lowering<'_> {
             Some(Unary::Silu) => function("fast-silu"),
             activation => function(activation.map_or("none", Into::into)),
         };
-        let defers = dev("DEFER").is_some() && is_coarse && how.activation.is_some();
-        let per_column = [("column_scales", &column_scales), ("bias", &bias), ("column_sums", &column_sums), ("column_zeros", &column_zeros)];
-        let per_row = [("row_scales", &row_scales), ("row_zeros", &row_zeros), ("row_sums", &row_sums), ("residual", &residual)];
-        let constant_columns = w.is_constant() && per_column.iter().flat_map(|(_, array)| *array).all(Array::is_constant);
+
+        let per_column = [
+            ("column_scales", &column_scales),
+            ("bias", &bias),
+            ("column_sums", &column_sums),
+            ("column_zeros", &column_zeros),
+        ];
+        let per_row =
+            [("row_scales", &row_scales), ("row_zeros", &row_zeros), ("row_sums", &row_sums), ("residual", &residual)];
+        let constant_columns =
+            w.is_constant() && per_column.iter().flat_map(|(_, array)| *array).all(Array::is_constant);
         let grouped = batch.is_empty() && matrices > 1;
-let product = Product { a, w, out, grouped, constant_columns, has_activation: how.activation.is_some() && !defers };
+        let product = Product { a, w, out, grouped, constant_columns, has_activation: how.activation.is_some() };
         let Product { a, w, out, .. } = &product;
         let pointer = |launch: Launch, (name, array): &(&str, &Option<Array>)| launch.pointer(name, array.as_ref());
-        let launch = per_column.iter().chain(&per_row).fold(self.tiled(&product), pointer)
+        let launch = per_column
+            .iter()
+            .chain(&per_row)
+            .fold(self.tiled(&product), pointer)
             .alias("A", left)
-            .define("ACTIVATION", name(how.activation.filter(|_| !defers)))
+            .define("ACTIVATION", name(how.activation))
             .define("LAST_ACTIVATION", name(how.last_activation))
             .constant("WHOLE", w.size(2) % 8 == 0)
             .pointer("out", out)
@@ -145,6 +165,6 @@ let product = Product { a, w, out, grouped, constant_columns, has_activation: ho
             .int("rows_per_scale", rows_per_scale)
             .int("rows_per_zero", rows_per_zero);
         self.push(launch);
-        how.ending.map_or(Ok(()), |ending| self.end(ending, out, defers.then(|| name(how.activation)), [8, 1]))
+        how.ending.map_or(Ok(()), |ending| self.end(ending, out, [8, 1]))
     }
 }

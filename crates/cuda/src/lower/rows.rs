@@ -1,7 +1,6 @@
 //! Operators that work row by row, and the quantizers that end them and other operators.
 
-use super::elementwise::function;
-use super::{Lowering, dev, fault};
+use super::{Lowering, fault};
 use crate::array::Array;
 use crate::launch::Launch;
 use anyhow::{Result, bail};
@@ -12,6 +11,8 @@ use qfuse_ir::{DType, NormKind, Op};
 const PIECE: usize = 8;
 /// The most pieces that a thread holds in registers.
 const MOST_PIECES: usize = 4;
+/// These come in pairs, and three pairs fill the common widths exactly.
+const MOST_ROTATED_PIECES: usize = 6;
 const MOST_LANES: usize = 1024;
 
 /// The four operands of a lookup, or just a tensor.
@@ -30,7 +31,6 @@ struct Branch {
 #[derive(Default)]
 struct Rows {
     terms: Vec<Term>,
-    activation: Option<String>,
     /// The result in floats, the sum, and the result in its own type.
     results: [Option<Array>; 3],
     branches: [Branch; 2],
@@ -52,15 +52,16 @@ impl Spread {
     fn new(rows: usize, width: usize, rotates: bool, multiprocessors: usize) -> Self {
         let (grain, is_sparse) = (if rotates { 2 } else { 1 }, rows * width <= 4096 * multiprocessors);
         let pieces_for = |lanes: usize| width.div_ceil(PIECE * lanes).max(1).next_multiple_of(grain);
-        let most = if is_sparse { grain } else if rotates { 6 } else { MOST_PIECES };
-        let most = dev("PIECES").map_or(most, |given| given[0].max(grain));
+        let most = if is_sparse {
+            grain
+        } else if rotates {
+            MOST_ROTATED_PIECES
+        } else {
+            MOST_PIECES
+        };
         let lanes = (2..10).map(|power| 1 << power).find(|&lanes| pieces_for(lanes) <= most).unwrap_or(MOST_LANES);
-        Self { lanes, pieces: pieces_for(lanes), threads: lanes.max(if is_sparse { 32 } else { dev("PIECES").map_or(128, |given| given[1]) }), is_sparse }
+        Self { lanes, pieces: pieces_for(lanes), threads: lanes.max(if is_sparse { 32 } else { 128 }), is_sparse }
     }
-}
-
-fn alone(x: &Array) -> Term {
-    [Some(x.clone()), None, None, None]
 }
 
 fn plain(kind: NormKind) -> Norm {
@@ -98,7 +99,7 @@ impl Lowering<'_> {
             let floats = rows.results[0].take().map_or_else(|| self.result(0), Ok)?;
             rows.results[0] = Some(floats.clone());
             self.launch_rows(&Norm { ending: None, ..how }, &shape, rows)?;
-            return self.end(Ending::Dynamic, &floats, None, [after + 2, 3]);
+            return self.end(Ending::Dynamic, &floats, [after + 2, 3]);
         }
         if let Some(ending) = how.ending {
             self.add_ending(&mut rows, ending, [after + 2, 3])?;
@@ -109,7 +110,7 @@ impl Lowering<'_> {
     pub(super) fn quantizer(&mut self, op: &Op) -> Result<()> {
         let endings = [Ending::PerToken, Ending::Rotated, Ending::Symmetric];
         let ending = endings.into_iter().find(|ending| ending.op() == *op).unwrap_or(Ending::Dynamic);
-        self.end(ending, &self.operand(0), None, [1, 0])
+        self.end(ending, &self.operand(0), [1, 0])
     }
 
     /// `first` has the positions of the ending's first operand and first result among the node's.
@@ -119,16 +120,17 @@ impl Lowering<'_> {
             rows.given = [self.optional(operand), self.optional(operand + 1)];
             return Ok(());
         }
-        (rows.branches[0].smoothing, rows.branches[0].scales) = (self.optional(operand), Some(self.result(result + 1)?));
+        (rows.branches[0].smoothing, rows.branches[0].scales) =
+            (self.optional(operand), Some(self.result(result + 1)?));
         rows.zeros = (ending != Ending::Symmetric).then(|| self.result(result + 2)).transpose()?;
         Ok(())
     }
 
-    /// Quantizes floats that are all there, after an activation that may be left to do.
-    pub(super) fn end(&mut self, ending: Ending, x: &Array, activation: Option<String>, first: [usize; 2]) -> Result<()> {
-        let mut rows = Rows { terms: vec![alone(x)], activation, ..Rows::default() };
+    /// Quantizes floats that are all there.
+    pub(super) fn end(&mut self, ending: Ending, x: &Array, first: [usize; 2]) -> Result<()> {
+        let mut rows = Rows { terms: vec![[Some(x.clone()), None, None, None]], ..Rows::default() };
         self.add_ending(&mut rows, ending, first)?;
-        let is_plain = ending == Ending::PerToken && rows.branches[0].smoothing.is_none() && rows.activation.is_none();
+        let is_plain = ending == Ending::PerToken && rows.branches[0].smoothing.is_none();
         match ending {
             Ending::Dynamic => self.long_rows(&x.reshaped(&[x.count()]), &rows, true),
             _ if is_plain && x.size(1) > MOST_LANES * MOST_PIECES * PIECE => self.long_rows(x, &rows, false),
@@ -173,31 +175,40 @@ impl Lowering<'_> {
         let entries = rows.as_ref().filter(|_| indices.is_some()).map(|table| table.shape[0]);
         let check = entries.map_or(Ok(0), |_| self.check(entries))?;
         let step = |array: &Option<Array>| isize::from(array.as_ref().is_some_and(|array| array.count() > 1));
-        let sizes = [if repeats { count as isize } else { 0 }, entries.unwrap_or(0) as isize, step(&scales), step(&zeros), check];
+        let sizes = [
+            if repeats { count as isize } else { 0 },
+            entries.unwrap_or(0) as isize,
+            step(&scales),
+            step(&zeros),
+            check,
+        ];
         let pointers = [("term", rows), ("indices", indices), ("term_scales", scales), ("term_zeros", zeros)];
-        let launch = pointers.iter().fold(launch, |launch, (name, array)| launch.pointer(&format!("{name}{index}"), array.as_ref()));
+        let launch = pointers
+            .iter()
+            .fold(launch, |launch, (name, array)| launch.pointer(&format!("{name}{index}"), array.as_ref()));
         Ok(launch.list(&format!("term_sizes{index}"), &sizes))
     }
 
     fn launch_rows(&mut self, how: &Norm, shape: &[usize], rows: Rows) -> Result<()> {
         let (&width, leading) = shape.split_last().unwrap_or((&1, &[]));
         let (count, rotates) = (leading.iter().product::<usize>(), how.ending == Some(Ending::Rotated));
-        let Spread { lanes, pieces, threads, is_sparse } = Spread::new(count, width, rotates, self.card.multiprocessors);
+        let Spread { lanes, pieces, threads, is_sparse } =
+            Spread::new(count, width, rotates, self.card.multiprocessors);
         let spills = lanes == MOST_LANES && pieces > MOST_PIECES;
         let copies = 1 + usize::from(rows.branches[1].codes.is_some());
-        // Left alone, the compiler spends registers on early loads, and too few rows are in flight to fill the memory bus.
+        // Left alone, the compiler spends registers on early loads, and too few rows are in flight.
         let blocks = if is_sparse || copies > 1 || pieces > MOST_PIECES { 1 } else { (768 / threads).max(1) };
         let spill = spills.then(|| self.scratch(DType::F32, &[copies, count, pieces * lanes * PIECE])).transpose()?;
-        let mut columns = rows.branches.iter().flat_map(|branch| [&branch.weight, &branch.shift, &branch.smoothing]).flatten();
+        let mut columns =
+            rows.branches.iter().flat_map(|branch| [&branch.weight, &branch.shift, &branch.smoothing]).flatten();
         let ending = how.ending.map_or("None".into(), |ending| format!("{ending:?}"));
         let mut launch = Launch::new("rows", count.div_ceil(threads / lanes), threads)
             .define("KIND", format_args!("{:?}", how.kind))
             .define("ENDING", ending.split('(').next().unwrap_or_default())
-            .define("ACTIVATION", rows.activation.unwrap_or(function("none")))
             .alias("Sum", how.sum)
             .alias("Rounding", how.rounding)
             .constant("THREADS", threads)
-            .constant("BLOCKS", dev("PIECES").filter(|_| !is_sparse).map_or(blocks, |given| given[2]))
+            .constant("BLOCKS", blocks)
             .constant("LANES", lanes)
             .constant("PIECES", if spills { 0 } else { pieces })
             .constant("WHOLE", width % PIECE == 0)
@@ -214,11 +225,22 @@ impl Lowering<'_> {
             launch = self.with_term(launch, index, terms.next().unwrap_or_default(), leading)?;
         }
         for (index, Branch { weight, shift, smoothing, codes, scales }) in rows.branches.iter().enumerate() {
-            let named = [("weight", weight), ("shift", shift), ("smoothing", smoothing), ("codes", codes), ("scales", scales)];
-            launch = named.iter().fold(launch, |launch, (name, array)| launch.pointer(&format!("{name}{index}"), array.as_ref()));
+            let named =
+                [("weight", weight), ("shift", shift), ("smoothing", smoothing), ("codes", codes), ("scales", scales)];
+            launch = named
+                .iter()
+                .fold(launch, |launch, (name, array)| launch.pointer(&format!("{name}{index}"), array.as_ref()));
         }
         let ([out, sum, rounded], [scale, zero]) = (rows.results, rows.given);
-        let named = [("out", out), ("sum", sum), ("rounded", rounded), ("zeros", rows.zeros), ("given_scale", scale), ("given_zero", zero), ("spill", spill)];
+        let named = [
+            ("out", out),
+            ("sum", sum),
+            ("rounded", rounded),
+            ("zeros", rows.zeros),
+            ("given_scale", scale),
+            ("given_zero", zero),
+            ("spill", spill),
+        ];
         self.push(named.iter().fold(launch, |launch, (name, array)| launch.pointer(name, array.as_ref())));
         Ok(())
     }

@@ -36,7 +36,9 @@ impl Lowering<'_> {
             _ if has_residual => F32,
             Op::Linear(_) if self.multiplies_own_codes(value.node) => BF16,
             Op::Attention(how) if how.products == Products::Int8 || is_own(how.ending) => BF16,
-            Op::Linear(_) | Op::Attention(_) | Op::Norm(_) | Op::Embed(_) | Op::Normalize { .. } if self.cuda.f16 => F16,
+            Op::Linear(_) | Op::Attention(_) | Op::Norm(_) | Op::Embed(_) | Op::Normalize { .. } if self.cuda.f16 => {
+                F16
+            }
             Op::Norm(how) | Op::Embed(how) if is_own(how.ending) && self.fits_f16(value, how) => F16,
             _ => F32,
         }
@@ -64,10 +66,14 @@ impl Lowering<'_> {
     fn fits_f16(&self, value: Value, how: &Norm) -> bool {
         let (operands, shape) = (self.graph.operands(value.node), self.graph[value].fixed_shape().unwrap_or_default());
         let largest = |from_last: usize, absent: f64| match operands[operands.len() - from_last] {
-            Some(vector) => self.graph.constant(vector).map(|tensor| tensor.to_f64().iter().fold(0.0, |most, x| x.abs().max(most))),
+            Some(vector) => {
+                self.graph.constant(vector).map(|tensor| tensor.to_f64().iter().fold(0.0, |most, x| x.abs().max(most)))
+            }
             None => Some(absent),
         };
-        let (Some(weight), Some(shift), Some(&width)) = (largest(3, 1.0), largest(2, 0.0), shape.last()) else { return false };
+        let (Some(weight), Some(shift), Some(&width)) = (largest(3, 1.0), largest(2, 0.0), shape.last()) else {
+            return false;
+        };
         matches!(how.kind, NormKind::Layer | NormKind::Rms)
             && weight * (width as f64).sqrt() + shift < F16_RANGE[0]
             && weight >= F16_RANGE[1]

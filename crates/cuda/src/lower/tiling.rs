@@ -1,8 +1,8 @@
 //! Chooses a product's kernel and its tiles.
 
+use super::Lowering;
 use super::product::Product;
-use super::{Lowering, dev};
-use crate::launch::Launch;
+use crate::{array::Array, launch::Launch};
 use qfuse_ir::DType;
 
 /// Bytes of K in a stage.
@@ -11,6 +11,9 @@ const STAGE: usize = 128;
 const SHARED_BYTES: usize = 226 << 10;
 /// Weights up to this size stay in the second-level cache while rows stream past them.
 const CACHED_WEIGHTS: usize = 16 << 20;
+
+/// More stages of weights would leave too few for the rows.
+const MOST_RESIDENT: usize = 8;
 
 /// The constants of `hopper_product.cu`.
 #[derive(Clone, Copy, Debug)]
@@ -27,20 +30,36 @@ struct Tiling {
 impl Tiling {
     fn new(product: &Product, multiprocessors: usize) -> Self {
         let (rows, columns, bytes) = (product.a.size(2), product.w.size(2), product.a.size(1) * product.a.dtype.size());
-        if let Some(&[m, n, consumers, teams, pairs, splits, resident, most_stages]) = dev(&format!("T_{bytes}_{columns}")).as_deref() { // DEV
-            return Self { tile: [m, n], consumers, teams, pairs, splits, resident: resident > 0, most_stages };
-        }
         let tiles = |[m, n]: [usize; 2]| rows.div_ceil(m) * columns.div_ceil(n);
-        let small = Self { tile: [64, 64], consumers: 1, teams: 1, pairs: 1, splits: 1, resident: false, most_stages: 6 };
+        let small =
+            Self { tile: [64, 64], consumers: 1, teams: 1, pairs: 1, splits: 1, resident: false, most_stages: 6 };
+        let steps = bytes.div_ceil(STAGE);
         if tiles([128, 128]) * 2 < multiprocessors {
-            return if tiles([64, 32]) <= multiprocessors { Self { tile: [64, 32], most_stages: 8, ..small } } else { small };
+            // One multiprocessor reads a long row too slowly, while most of the others are idle.
+            if steps >= 3 * small.most_stages && 4 * tiles(small.tile) <= multiprocessors {
+                return Self { splits: 4, ..small };
+            }
+            return if tiles([64, 32]) <= multiprocessors {
+                Self { tile: [64, 32], most_stages: 8, ..small }
+            } else {
+                small
+            };
         }
         let large = Self { tile: [128, 192], consumers: 2, most_stages: 8, ..small };
-        match tiles(large.tile) {
-            _ if tiles([128, 128]) <= multiprocessors => Self { tile: [128, 128], ..large },
-            count if count <= multiprocessors => large,
-            _ if product.has_activation => Self { tile: [128, 128], teams: 2, ..large },
-            _ => Self { teams: 2, ..large },
+        let (square, waves) = (Self { tile: [128, 128], ..large }, tiles(large.tile).div_ceil(multiprocessors));
+        if waves == 1 {
+            return if tiles(square.tile) <= multiprocessors { square } else { large };
+        }
+        if product.has_activation {
+            // Square tiles leave registers for the activation, but ask most of the second-level cache.
+            let idle = multiprocessors % columns.div_ceil(128);
+            return Self { teams: 2, resident: steps <= MOST_RESIDENT && 10 * idle <= multiprocessors, ..square };
+        }
+        // With rows this long the epilogue hardly counts, and the loads do.
+        if steps >= 32 && waves >= 4 {
+            Self { tile: [128, 256], pairs: 2, ..large }
+        } else {
+            Self { teams: 2, ..large }
         }
     }
 }
@@ -55,7 +74,8 @@ impl Lowering<'_> {
         let Product { w, out, grouped, .. } = product;
         let blocks = |[m, n]: [usize; 2]| a.size(3) * a.size(2).div_ceil(m) * w.size(2).div_ceil(n);
         let tilings = [([128, 128], [2, 4], 3), ([64, 64], [2, 2], 4), ([32, 32], [2, 2], 6)];
-        let fills = |(tile, ..): &([usize; 2], _, _)| blocks(*tile) >= self.card.multiprocessors && 2 * w.size(2) > tile[1];
+        let fills =
+            |(tile, ..): &([usize; 2], _, _)| blocks(*tile) >= self.card.multiprocessors && 2 * w.size(2) > tile[1];
         let ([m, n], [down, across], stages) = tilings.into_iter().find(fills).unwrap_or(tilings[2]);
         Launch::new("product", blocks([m, n]), 32 * down * across)
             .alias("W", w.dtype)
@@ -77,11 +97,14 @@ impl Lowering<'_> {
         let (rows, columns, tile_k) = (a.size(2), w.size(2), STAGE / a.dtype.size());
         let (across, steps) = (columns.div_ceil(n), a.size(1).div_ceil(tile_k * splits));
         let (tiles, room) = (rows.div_ceil(m * pairs) * across, self.card.multiprocessors / pairs);
-        let clusters = if consumers == 1 { tiles } else { tiles.min(if resident { room / across * across } else { room }) };
+        let clusters =
+            if consumers == 1 { tiles } else { tiles.min(if resident { room / across * across } else { room }) };
         // The copy engine stores 16-bit rows faster, but starts later.
-        let (staged, chunk) = (consumers == 2 && out.dtype.is_half() && columns % 8 == 0, if n % 64 == 0 { 64 } else { 32 });
+        let (staged, chunk) =
+            (consumers == 2 && out.dtype.is_half() && columns % 8 == 0, if n % 64 == 0 { 64 } else { 32 });
         let resident = if resident { steps } else { 0 };
-        let fixed = resident * n * STAGE + if staged { 8 } else { 1 } * 64 * chunk + teams * n * 16 + (splits - 1) * m * n * 4;
+        let fixed =
+            resident * n * STAGE + if staged { 8 } else { 1 } * 64 * chunk + teams * n * 16 + (splits - 1) * m * n * 4;
         let stages = ((SHARED_BYTES - fixed) / ((m + if resident > 0 { 0 } else { n }) * STAGE)).min(most_stages);
         let threads = if consumers == 1 { 160 } else { 384 };
         let mut launch = Launch::new("hopper_product", clusters * pairs * splits, threads)
@@ -101,14 +124,16 @@ impl Lowering<'_> {
             .map("a", &matrix(a), [m, tile_k])
             .map("w", &matrix(w), [n / pairs, tile_k]);
         launch.cluster = pairs * splits;
-        match staged {
-            true => launch.map("out_map", &out.reshaped(&[rows, columns]), [16, chunk]),
-            false => launch.map("out_map", &matrix(a), [m, tile_k]),
+        // Where it is not used, any map will do.
+        if staged {
+            launch.map("out_map", &out.reshaped(&[rows, columns]), [16, chunk])
+        } else {
+            launch.map("out_map", &matrix(a), [m, tile_k])
         }
     }
 }
 
 /// The only matrix of a batch.
-fn matrix(batch: &crate::array::Array) -> crate::array::Array {
+fn matrix(batch: &Array) -> Array {
     batch.permuted(&[1, 2])
 }

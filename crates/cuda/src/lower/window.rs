@@ -13,9 +13,11 @@ fn walk(count: usize, Window(slides): Window, image: &Array, result: &[usize], o
     let plane = |shape: &[usize]| [if shape.len() == 4 { shape[1] } else { 1 }, shape[shape.len() - 2]];
     let ([height, width], [down, across]) = (plane(&image.shape), plane(result));
     let launch = Launch::new("window", count.div_ceil(THREADS), THREADS).pointer("image", image).pointer("out", out);
-    let launch = launch.int("count", count).int("height", height).int("width", width).int("down", down).int("across", across);
+    let launch =
+        launch.int("count", count).int("height", height).int("width", width).int("down", down).int("across", across);
     ["y", "x"].into_iter().zip(slides).fold(launch, |launch, (axis, slide)| {
-        let fields = [("size", slide.size), ("stride", slide.stride), ("dilation", slide.dilation), ("pad", slide.pads[0])];
+        let fields =
+            [("size", slide.size), ("stride", slide.stride), ("dilation", slide.dilation), ("pad", slide.pads[0])];
         fields.into_iter().fold(launch, |launch, (name, value)| launch.int(&format!("{name}_{axis}"), value))
     })
 }
@@ -30,11 +32,20 @@ impl Lowering<'_> {
 
     /// `[groups, positions, taps · channels of a group]`, with aligned rows. Padding has the image's zero point, of
     /// which there is one for some number of positions.
-    pub(super) fn patches(&mut self, how: Convolution, image: &Array, zeros: (Option<&Array>, usize), result: &[usize]) -> Result<Array> {
+    pub(super) fn patches(
+        &mut self,
+        how: Convolution,
+        image: &Array,
+        zeros: (Option<&Array>, usize),
+        result: &[usize],
+    ) -> Result<Array> {
         let (positions, own) = (result[..result.len() - 1].iter().product(), image.size(1) / how.groups);
         let patches = self.padded(image.dtype, &[how.groups, positions, how.window.taps() * own])?;
         let (bytes, size) = (own * image.dtype.size(), image.dtype.size());
-        let (unit, name) = [(ALIGNMENT, "uint4"), (4, "u32"), (1, "u8")].into_iter().find(|(unit, _)| bytes % unit == 0).unwrap_or_default();
+        let (unit, name) = [(ALIGNMENT, "uint4"), (4, "u32"), (1, "u8")]
+            .into_iter()
+            .find(|(unit, _)| bytes % unit == 0)
+            .unwrap_or_default();
         let launch = walk(patches.count() * size / unit, how.window, image, result, &patches)
             .code(format_args!("using Unit = {name};"))
             .pointer("zeros", zeros.0)
