@@ -108,16 +108,18 @@ def test_int8_weights_of_a_first_layer_are_fitted_to_smooth_images(save, tmp_pat
     """Edge filters cancel on smooth images, so that plain rounding of their weights is loud."""
 
     def smooth():
-        return {"x": f(1, 3, 1, 1) + 0.02 * f(1, 3, 40, 40).cumsum(2).cumsum(3) / 10}
+        # Whole numbers from 0 to 255 have exact codes, which leaves only the error of the weights.
+        image = f(1, 3, 80, 80).cumsum(2).cumsum(3)
+        return {"x": np.round(255 * (image - image.min()) / np.ptp(image))}
 
     weights = f(32, 3, 5, 5)
     weights -= weights.mean((2, 3), keepdims=True)
-    feeds = [{"x": np.concatenate([smooth()["x"] for _ in range(4)], 2)} for _ in range(3)]
+    feeds = [smooth() for _ in range(3)]
     path = save([helper.make_node("Conv", ["x", "w"], ["y"])], feeds[0], {"w": weights})
-    (wanted,) = qfuse.InferenceSession(path).run(None, feeds[2])
 
-    def noise(**options):
-        (got,) = qfuse.InferenceSession(path, quantize="int8", min_snr=-99, **options).run(None, feeds[2])
-        return np.square(got - wanted).mean()
+    def snr(budget):
+        return qfuse.compile(path, tmp_path / "model.qf", quantize="int8", calibration=feeds, min_snr=budget)["y"]
 
-    assert noise(calibration=feeds[:2]) < 0.7 * noise()
+    # In float the layer would be exact.
+    plain = snr(-99)
+    assert plain + 1 < snr(plain + 1) < 80

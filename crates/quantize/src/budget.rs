@@ -219,6 +219,15 @@ pub fn quantize(
             noise = measure(&plan)?;
         }
     }
+    // Weights that are fitted to one sample can be worse on other inputs, so they must be needed, and must help.
+    if noise > allowed && !codings.is_empty() && settings.precision == Precision::Int8 {
+        plan.fit_bytes(true);
+        let plain = std::mem::replace(&mut noise, measure(&plan)?);
+        if noise >= plain {
+            plan.fit_bytes(false);
+            noise = measure(&plan)?;
+        }
+    }
     if noise > allowed {
         fall_back(&mut plan, &probes, allowed, noise, measure)?;
     }

@@ -45,6 +45,8 @@ pub(crate) struct Plan<'a> {
     pub codings: HashMap<Value, Coding>,
     /// Rows of each activation, or one image, from which weights make up for their rounding.
     pub samples: HashMap<Value, Tensor>,
+    /// Whether the 8-bit weights of shallow layers are fitted to their samples too.
+    fits_bytes: bool,
     pub quantizes_attention: bool,
     smallest_table: usize,
     /// Each is made once, so shared weights stay shared.
@@ -62,10 +64,18 @@ impl<'a> Plan<'a> {
             precisions,
             codings,
             samples,
+            fits_bytes: false,
             quantizes_attention,
             smallest_table: smallest_table(graph),
             codes,
         }
+    }
+
+    pub fn fit_bytes(&mut self, fits: bool) {
+        self.fits_bytes = fits;
+        self.codes
+            .get_mut()
+            .retain(|(weights, _, precision), _| *precision != Precision::Int8 || weights.shape()[0] > DEEPEST_FITTED);
     }
 
     pub fn apply(&self) -> Result<Graph> {
@@ -158,7 +168,7 @@ impl<'a> Plan<'a> {
     /// What a shallow layer multiplies its weights by, if there are enough rows of it to fit 8-bit weights to.
     fn ample_sample(&self, layer: Layer) -> Result<Option<Tensor>> {
         let (depth, sample) = (layer.weights.shape()[0], self.samples.get(&layer.input));
-        let Some(sample) = sample.filter(|_| depth <= DEEPEST_FITTED) else { return Ok(None) };
+        let Some(sample) = sample.filter(|_| self.fits_bytes && depth <= DEEPEST_FITTED) else { return Ok(None) };
         let rows = match layer.form {
             Form::Matrix => sample.clone(),
             Form::Convolution(how) if how.groups == 1 => {
