@@ -230,7 +230,7 @@ fn a_gpu_packs_the_calls_that_it_may_and_their_kernels_compile() {
             (compiled(&encoder(KEY_MASK, head), None, padding), Card { capability: 80, multiprocessors: 8 });
         let kernels = Cuda::default().kernels(&graph, &inputs(masks, 0), card).unwrap();
         let packed = kernels.iter().filter(|kernel| kernel.source.contains("i32* starts"));
-        packed.map(|kernel| qfuse_cuda::compile(kernel, card.capability).unwrap()).count() == 2
+        packed.filter(|kernel| !qfuse_cuda::compile(kernel, card.capability).unwrap().is_empty()).count() == 2
     };
     assert!(packs(MEAN, Padding::Exact, &large_batch(8)) && packs(ROWS, Padding::Skip, &large_batch(8)));
     assert!(!packs(MEAN, Padding::Keep, &large_batch(8)) && !packs(ROWS, Padding::Exact, &large_batch(8)));
