@@ -1,12 +1,11 @@
-use anyhow::{Context, Result, ensure};
-
-use clap::{Args, Parser, ValueEnum};
-use qfuse::bench::{Inputs, bench};
+use anyhow::{Context, Result};
+use clap::{Args, Parser};
 use qfuse::verify::{Limits, verify};
-use qfuse::{Attention, Options, Padding, Quantize, qf, refuse_overwriting, report::Report};
-use qfuse_runner::{MachineArgs, RunArgs, one_of};
-use std::io::{ErrorKind, Write};
-use std::{fmt::Display, path::PathBuf, process::ExitCode};
+use qfuse::{Attention, Machine, Options, Padding, Pooling, Quantize, TextOptions};
+use qfuse::{bench::bench, qf, refuse_overwriting, report::Report};
+use qfuse_runner::{BenchArgs, Format, MachineArgs, ReportArgs, RunArgs, ServeArgs, one_of, print};
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
 
 /// Compiles ONNX models into fused, quantized programs.
 #[derive(Parser)]
@@ -22,19 +21,26 @@ enum Command {
         #[arg(long)]
         executable: bool,
     },
-    /// Run a model on arrays from a file
+    /// Run a model on arrays or texts
     Run {
         #[command(flatten)]
         source: Source,
         #[command(flatten)]
-        files: RunArgs,
+        arguments: RunArgs,
+    },
+    /// Answer one JSON request a line on standard input
+    Serve {
+        #[command(flatten)]
+        source: Source,
+        #[command(flatten)]
+        arguments: ServeArgs,
     },
     /// List the kernels, the rules that made them, and what did not fuse
     Report {
         #[command(flatten)]
         source: Source,
-        #[arg(long, value_enum, default_value = "text")]
-        format: ReportFormat,
+        #[command(flatten)]
+        arguments: ReportArgs,
     },
     /// Compare a compiled model with the float one on real inputs
     Verify {
@@ -43,8 +49,9 @@ enum Command {
         /// The float model, which a .qf needs
         #[arg(long, value_name = "FLOAT.onnx")]
         reference: Option<PathBuf>,
-        #[arg(short, long, value_name = "IN.npz|DIR")]
-        input: PathBuf,
+        /// Inputs as `run` takes them, or a folder of .npz files
+        #[arg(short, long, value_name = "FILE|DIR", required = true)]
+        input: Vec<PathBuf>,
         /// Fail if any row's cosine with the reference is lower
         #[arg(long, value_name = "COSINE")]
         min_cosine: Option<f64>,
@@ -58,14 +65,8 @@ enum Command {
     Bench {
         #[command(flatten)]
         source: Source,
-        /// Inputs, or a folder of them [default: made up]
-        #[arg(short, long, value_name = "IN.npz|DIR")]
-        input: Option<PathBuf>,
-        /// The size of a named axis in made-up inputs [default: 1 for a first axis, 128 for others]
-        #[arg(long, value_name = "NAME=SIZE", value_parser = named_size, conflicts_with = "input")]
-        dim: Vec<(String, usize)>,
-        #[arg(long, value_enum, default_value = "text")]
-        format: Format,
+        #[command(flatten)]
+        arguments: BenchArgs,
     },
 }
 
@@ -77,8 +78,8 @@ struct Source {
     /// Quantize weights, tables, activations and attention
     #[arg(long, value_parser = one_of::<Quantize>())]
     quantize: Option<Quantize>,
-    /// A folder with one .npz of real inputs a batch, which makes quantization more accurate
-    #[arg(long, value_name = "DIR")]
+    /// Real inputs, which make quantization more accurate: a folder with one .npz a batch or, with a tokenizer, a .txt or .jsonl file
+    #[arg(long, value_name = "DIR|FILE")]
     calibration: Option<PathBuf>,
     /// The least signal-to-noise ratio of any output; `verify` fails below it [default: 22 for int8, 14 for int4, 17 for fp8]
     #[arg(long, value_name = "DB", allow_negative_numbers = true)]
@@ -99,36 +100,25 @@ struct Source {
     #[arg(long, value_name = "NAME")]
     disable_rule: Vec<String>,
     /// Leave out padding tokens even where their rows are an output, and give zeros there
-    #[arg(long)]
+    #[arg(long, conflicts_with = "keep_padding")]
     skip_padding: bool,
-    /// Compute padding tokens even where they cannot reach an output
-    #[arg(long, conflicts_with = "skip_padding")]
-    keep_padding: bool,
+    /// Take text, with this tokenizer and the length limit and labels of the files beside it
+    #[arg(long, value_name = "tokenizer.json")]
+    tokenizer: Option<PathBuf>,
+    /// Cut longer texts [default: the tokenizer's limit]
+    #[arg(long, value_name = "N", requires = "tokenizer")]
+    max_tokens: Option<usize>,
+    /// Answer a text with one vector of length 1, where the model gives one for each token
+    #[arg(long, value_parser = one_of::<Pooling>(), requires = "tokenizer")]
+    pooling: Option<Pooling>,
     #[command(flatten)]
     machine: MachineArgs,
 }
 
-#[derive(Clone, Copy, ValueEnum)]
-enum Format {
-    Text,
-    Json,
-}
-
-#[derive(Clone, Copy, ValueEnum)]
-enum ReportFormat {
-    Text,
-    Json,
-    /// The compiled graph, one node a line
-    Graph,
-}
-
-fn named_size(text: &str) -> Result<(String, usize)> {
-    let (name, size) = text.rsplit_once('=').context("expected NAME=SIZE")?;
-    Ok((name.into(), size.parse()?))
-}
-
 impl Source {
     fn options(&self) -> Result<Options> {
+        let Machine { target, f16, cpu } = self.machine.machine()?;
+        let text = |tokenizer| TextOptions { tokenizer, max_tokens: self.max_tokens, pooling: self.pooling };
         Ok(Options {
             quantize: self.quantize,
             calibration: self.calibration.clone().map(Into::into),
@@ -138,71 +128,56 @@ impl Source {
             attention_scales: self.attention_scales.clone(),
             no_fuse: self.no_fuse,
             disabled_rules: self.disable_rule.clone(),
-            padding: self.skip_padding.then_some(Padding::Skip).or(self.keep_padding.then_some(Padding::Keep)),
-            target: self.machine.target,
-            f16: self.machine.f16,
-            cpu: self.machine.cpu()?,
+            padding: self.skip_padding.then_some(Padding::Skip).or(self.machine.keep_padding.then_some(Padding::Keep)),
+            text: self.tokenizer.clone().map(text),
+            target,
+            f16,
+            cpu,
+            interrupt: Default::default(),
         })
     }
 }
 
-impl Format {
-    fn print(self, results: &(impl Display + serde::Serialize)) -> Result<()> {
-        match self {
-            Self::Text => print(results),
-            Self::Json => print(serde_json::to_string_pretty(results)?),
-        }
+fn compile(source: &Source, options: &Options, output: &Path, executable: bool) -> Result<()> {
+    let others = [&source.tokenizer, &source.calibration, &source.attention_scales].map(Option::as_deref);
+    refuse_overwriting(output, &others.into_iter().flatten().chain([&*source.model]).collect::<Vec<_>>())?;
+    let model = qfuse::load(&source.model, options)?;
+    if executable {
+        let own = std::env::current_exe().context("cannot find this program's own file")?;
+        qfuse::save_executable(&model, own.with_file_name(""), output)?;
+    } else {
+        qf::save(&model, output)?;
     }
-}
-
-/// A reader that stops early, as `head` does, is no error.
-fn print(text: impl Display) -> Result<()> {
-    match writeln!(std::io::stdout(), "{text}") {
-        Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
-        outcome => outcome.context("cannot write to standard output"),
+    print(format_args!("{}: {}", output.display(), Report::new(&model).summary()))?;
+    if let Some(text) = &model.text {
+        print(format_args!("It takes text, and cuts it to {} tokens.", text.max_tokens))?;
     }
-}
-
-fn runner(model: &qfuse::Model) -> Result<PathBuf> {
-    let name = if qfuse::Tract::is_needed_by(&model.graph) { "qfuse-runner-tract" } else { "qfuse-runner" };
-    let path = std::env::current_exe()?.with_file_name(format!("{name}{}", std::env::consts::EXE_SUFFIX));
-    ensure!(path.is_file(), "{} is missing; `cargo build --release` and `cargo install` put it there", path.display());
-    Ok(path)
+    if options.target != qfuse::Target::Cpu {
+        print("The file is the same for every target: pass --target when you run it.")?;
+    }
+    Ok(())
 }
 
 fn execute(command: Command) -> Result<()> {
-    match command {
-        Command::Compile { source, output, executable } => {
-            refuse_overwriting(&output, &[&source.model])?;
-            let model = qfuse::load(&source.model, &source.options()?)?;
-            let runner = executable.then(|| runner(&model)).transpose()?;
-            runner.map_or_else(|| qf::save(&model, &output), |runner| qf::save_executable(&model, &runner, &output))?;
-            let is_for_gpu = source.machine.target != qfuse::Target::Cpu;
-            let hint =
-                if is_for_gpu { "\nThe file is the same for every target: pass --target when you run it." } else { "" };
-            print(format_args!("{}: {}{hint}", output.display(), Report::new(&model).summary()))
-        }
-        Command::Run { source, files } => files.run(&source.model, || qfuse::open(&source.model, &source.options()?)),
-        Command::Report { source, format } => {
-            let options = source.options()?;
-            let model = qfuse::load(&source.model, &options)?;
-            match format {
-                ReportFormat::Text => Format::Text.print(&Report::for_target(&model, &options)),
-                ReportFormat::Json => Format::Json.print(&Report::for_target(&model, &options)),
-                ReportFormat::Graph => print(model.graph.to_string().trim_end()),
-            }
-        }
-        Command::Verify { source, reference, input, min_cosine, min_agreement, format } => {
-            let options =
-                Options { min_snr: source.min_snr.filter(|_| source.quantize.is_some()), ..source.options()? };
-            let results = verify(&source.model, reference.as_deref(), &input, &options)?;
+    let (Command::Compile { source, .. }
+    | Command::Run { source, .. }
+    | Command::Serve { source, .. }
+    | Command::Report { source, .. }
+    | Command::Verify { source, .. }
+    | Command::Bench { source, .. }) = &command;
+    let (path, options) = (&source.model, &source.options()?);
+    let load = || qfuse::load(path, options);
+    match &command {
+        Command::Compile { output, executable, .. } => compile(source, options, output, *executable),
+        Command::Run { arguments, .. } => arguments.run(path, options.into(), load),
+        Command::Serve { arguments, .. } => arguments.serve(load()?, options.into()),
+        Command::Report { arguments, .. } => arguments.print(&load()?, options.into()),
+        Command::Bench { arguments, .. } => arguments.format.print(&bench(path, &arguments.inputs(), options)?),
+        Command::Verify { reference, input, min_cosine, min_agreement, format, .. } => {
+            let options = Options { min_snr: source.min_snr.filter(|_| source.quantize.is_some()), ..options.clone() };
+            let results = verify(path, reference.as_deref(), input.clone(), &options)?;
             format.print(&results)?;
-            results.check(Limits { snr_db: source.min_snr, cosine: min_cosine, agreement: min_agreement })
-        }
-        Command::Bench { source, input, dim, format } => {
-            let results =
-                bench(&source.model, &input.map_or(Inputs::Generated(dim), Inputs::Path), &source.options()?)?;
-            format.print(&results)
+            results.check(Limits { snr_db: source.min_snr, cosine: *min_cosine, agreement: *min_agreement })
         }
     }
 }

@@ -5,9 +5,8 @@
 
 use anyhow::{Context, Result};
 use itertools::Itertools;
-use qfuse_ir::{Builder, Dim, Engine, Graph, NodeId, Op, Value};
+use qfuse_ir::{Builder, DEAD_ROWS, Dim, Engine, Graph, NodeId, Op, Value};
 
-pub const DEAD_ROWS: &str = "dead-rows";
 /// What an open size counts as, in judging whether a choice is of few tokens.
 const LONG: i64 = 1 << 20;
 

@@ -12,11 +12,9 @@ mod rule;
 mod rules;
 mod stage;
 
-pub use dead_rows::DEAD_ROWS;
-
 use anyhow::{Result, bail};
 use itertools::Itertools;
-use qfuse_ir::{Builder, Engine, Graph, Miss};
+use qfuse_ir::{Builder, DEAD_ROWS, Engine, Graph, Miss};
 use rule::Rule;
 
 /// The name of every rule.

@@ -16,7 +16,7 @@ pub use catalog::{catalog, operators};
 
 use anyhow::{Context, Result, ensure};
 use itertools::Itertools;
-use qfuse_ir::{Engine, Graph};
+use qfuse_ir::{Cause, Engine, Graph, mistaken};
 use std::{collections::BTreeMap, ops::RangeInclusive, path::Path};
 use tract_onnx::pb::{GraphProto, NodeProto};
 use tract_onnx::prelude::Framework;
@@ -32,11 +32,14 @@ pub struct Imported {
 
 pub fn load(path: &Path, engine: &dyn Engine) -> Result<Imported> {
     let import = if tract::is_nnef(path) { tract::import_nnef } else { import };
-    import(path, engine).with_context(|| format!("cannot import {}", path.display()))
+    import(path, engine)
+        .map_err(|error| Cause::Model.tag(error))
+        .with_context(|| format!("cannot import {}", path.display()))
 }
 
 fn import(path: &Path, engine: &dyn Engine) -> Result<Imported> {
     let mut tensors = tensor::Reader::new(path)?;
+    mistaken::refuse_other_formats(tensors.model_file())?;
     let damaged = "it is truncated, or not an ONNX file";
     let model = tract_onnx::onnx().proto_model_for_path(path).map_err(|_| anyhow::anyhow!(damaged))?;
     let (mut graph, opsets) = (model.graph.context(damaged)?, model.opset_import);
@@ -62,8 +65,11 @@ fn refuse_unsupported(unsupported: &BTreeMap<String, Vec<String>>) -> Result<()>
         1 => format!("{operator} (node '{}')", nodes[0]),
         count => format!("{operator} (node '{}' and {} more)", nodes[0], count - 1),
     };
-    ensure!(unsupported.is_empty(), "unsupported operators: {}", unsupported.iter().map(describe).format(", "));
-    Ok(())
+    if unsupported.is_empty() {
+        return Ok(());
+    }
+    let error = anyhow::anyhow!("unsupported operators: {}", unsupported.iter().map(describe).format(", "));
+    Err(Cause::Unsupported(unsupported.keys().cloned().collect()).tag(error))
 }
 
 fn is_standard(domain: &str) -> bool {

@@ -2,6 +2,7 @@
 
 mod atomic;
 mod build;
+mod cause;
 mod dim;
 mod expand;
 mod fold;
@@ -9,11 +10,13 @@ pub mod fused;
 mod graph;
 pub mod infer;
 mod layout;
+pub mod mistaken;
 mod model;
 pub mod npz;
 mod op;
 pub mod padding;
 mod part;
+pub mod proto;
 pub mod qf;
 mod tensor;
 pub mod text;
@@ -24,9 +27,10 @@ pub mod window;
 
 pub use atomic::{refuse_overwriting, write_atomically};
 pub use build::{Builder, Engine, Prepared};
+pub use cause::Cause;
 pub use dim::Dim;
 pub use graph::{Graph, Node, NodeId, Operands, Origin, Value, Values};
-pub use model::{Accuracy, Miss, Model};
+pub use model::{Accuracy, DEAD_ROWS, Miss, Model, Pooling, Scoring, Text};
 pub use op::{Bodies, Foreign, Op, Port, Sizes};
 pub use padding::Padding;
 pub use part::Part;

@@ -1,6 +1,9 @@
 use crate::Graph;
 use serde::{Deserialize, Serialize};
-use std::collections::BTreeSet;
+use std::{collections::BTreeSet, sync::Arc};
+
+/// The rule that a node records when it was narrowed to the rows that reach an output.
+pub const DEAD_ROWS: &str = "dead-rows";
 
 /// A compiled model: what a `.qf` file holds.
 #[derive(Clone, Debug)]
@@ -11,6 +14,8 @@ pub struct Model {
     pub accuracy: Option<Accuracy>,
     /// The BLAKE3 hash of the ONNX file and of the external data that it uses.
     pub source_hash: String,
+    /// For a model that was compiled with a tokenizer.
+    pub text: Option<Text>,
 }
 
 /// A fusion that did not happen.
@@ -34,4 +39,39 @@ pub struct Accuracy {
     pub widened: Vec<String>,
     /// Hashes of the calibration inputs.
     pub calibration: BTreeSet<u64>,
+}
+
+/// How a model takes text, and what its answers mean.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Text {
+    /// A `tokenizer.json`. A `.qf` holds it as a tensor of bytes.
+    #[serde(skip)]
+    pub tokenizer: Arc<str>,
+    /// Longer texts are cut.
+    pub max_tokens: usize,
+    /// Without one, texts run one at a time.
+    pub pad_id: Option<u32>,
+    pub labels: Vec<String>,
+    pub scoring: Scoring,
+    pub pooling: Option<Pooling>,
+}
+
+/// How the logits of labels become scores.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Scoring {
+    Softmax,
+    /// For labels that do not exclude each other.
+    Sigmoid,
+    Raw,
+}
+
+/// How the vectors of a text's tokens become one, which is then scaled to length 1.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::EnumString, strum::VariantNames)]
+#[serde(rename_all = "kebab-case")]
+#[strum(serialize_all = "kebab-case")]
+pub enum Pooling {
+    Mean,
+    First,
+    Last,
 }

@@ -1,13 +1,14 @@
-//! NumPy `.npz` archives of named arrays.
+//! NumPy `.npz` archives of named arrays, and `.npy` files of one.
 
-use crate::{Element, Feed, Flag, Tensor, f16, with_numpy_element, write_atomically};
+use crate::{Element, Feed, Flag, Tensor, f16, mistaken, with_numpy_element, write_atomically};
 use anyhow::{Context, Result, bail};
+use itertools::Itertools;
 use ndarray::{ArrayD, ShapeBuilder};
-use npyz::npz::{NpzArchive, NpzWriter};
-use npyz::zip::{CompressionMethod, write::FileOptions};
 use npyz::{AutoSerialize, Deserialize, NpyFile, Order, TypeChar, WriterBuilder};
-use std::io::{BufWriter, Read, Seek, Write};
+use std::fs::File;
+use std::io::{BufReader, BufWriter, Read, Seek, Write};
 use std::path::{Path, PathBuf};
+use zip::{CompressionMethod, ZipArchive, ZipWriter, write::FileOptions};
 
 fn decode<T: Deserialize + Copy, E: Element>(file: NpyFile<impl Read>, convert: fn(T) -> E) -> Result<Tensor> {
     let shape = file.shape().iter().map(|&size| size.try_into()).collect::<Result<Vec<usize>, _>>()?;
@@ -38,16 +39,21 @@ fn read_array(file: NpyFile<impl Read>) -> Result<Tensor> {
 
 pub fn read(path: &Path) -> Result<Feed> {
     let read_all = || -> Result<Feed> {
-        let mut archive = NpzArchive::open(path)?;
-        let mut names: Vec<String> = archive.array_names().map(String::from).collect();
-        names.sort();
-        let mut named = |name: &str| read_array(archive.by_name(name)?.context("it is missing")?);
-        names
-            .into_iter()
-            .map(|name| Ok((name.clone(), named(&name).with_context(|| format!("array '{name}'"))?)))
-            .collect()
+        let file = File::open(path)?;
+        let mut start = vec![];
+        (&file).take(64).read_to_end(&mut start)?;
+        mistaken::refuse_lfs_pointer(&start)?;
+        let mut archive = ZipArchive::new(BufReader::new(file))?;
+        let names = archive.file_names().filter_map(npyz::npz::array_name_from_file_name).map(String::from).sorted();
+        let mut named =
+            |name: &str| read_array(NpyFile::new(archive.by_name(&npyz::npz::file_name_from_array_name(name))?)?);
+        names.map(|name| Ok((name.clone(), named(&name).with_context(|| format!("array '{name}'"))?))).collect()
     };
     read_all().with_context(|| format!("cannot read {} as an .npz file", path.display()))
+}
+
+pub fn parse_npy(bytes: &[u8]) -> Result<Tensor> {
+    read_array(NpyFile::new(bytes)?)
 }
 
 /// The `.npz` files in a folder, by name. Hidden files, such as those that macOS leaves, are passed over.
@@ -64,7 +70,7 @@ pub fn files_in(folder: &Path) -> Result<Vec<PathBuf>> {
 }
 
 fn encode<T: AutoSerialize>(
-    archive: &mut NpzWriter<impl Write + Seek>,
+    archive: &mut ZipWriter<impl Write + Seek>,
     name: &str,
     tensor: &Tensor,
     values: Vec<T>,
@@ -72,8 +78,8 @@ fn encode<T: AutoSerialize>(
     let options = FileOptions::default().compression_method(CompressionMethod::Stored);
     let options = options.large_file(size_of_val(&values[..]) >= 1 << 31);
     let shape: Vec<u64> = tensor.shape().iter().map(|&size| size as u64).collect();
-    archive.zip_writer().start_file(npyz::npz::file_name_from_array_name(name), options)?;
-    let out = BufWriter::new(archive.zip_writer());
+    archive.start_file(npyz::npz::file_name_from_array_name(name), options)?;
+    let out = BufWriter::new(archive);
     let mut writer = npyz::WriteOptions::new().default_dtype().shape(&shape).writer(out).begin_nd()?;
     writer.extend(values)?;
     Ok(writer.finish()?)
@@ -82,7 +88,7 @@ fn encode<T: AutoSerialize>(
 /// Types that NumPy lacks are written as wider ones that hold them exactly.
 pub fn write(path: &Path, arrays: &[(String, Tensor)]) -> Result<()> {
     write_atomically(path, false, |file| {
-        let mut archive = NpzWriter::new(file);
+        let mut archive = ZipWriter::new(file);
         for (name, tensor) in arrays {
             with_numpy_element!(
                 tensor.dtype().for_numpy(),
@@ -90,7 +96,7 @@ pub fn write(path: &Path, arrays: &[(String, Tensor)]) -> Result<()> {
                 encode(&mut archive, name, tensor, tensor.bytes().iter().map(|&flag| flag != 0).collect())
             )?;
         }
-        archive.zip_writer().finish()?;
+        archive.finish()?;
         Ok(())
     })
 }

@@ -5,7 +5,8 @@
 //! An executable is the runner, padding, a `.qf`, the `.qf`'s offset as 8 little-endian bytes, and [`TRAILER`].
 
 use crate::{
-    Accuracy, Bodies, DType, Graph, Miss, Model, NodeId, Op, Operands, Origin, Padding, Tensor, Value, write_atomically,
+    Accuracy, Bodies, Cause, DType, Graph, Miss, Model, NodeId, Op, Operands, Origin, Padding, Tensor, Text, Value,
+    mistaken, write_atomically,
 };
 use anyhow::{Context, Result, bail, ensure};
 use itertools::Itertools;
@@ -21,6 +22,7 @@ const KEY: &str = "qfuse";
 /// What follows the header's length in every `.qf`.
 const SIGNATURE: &[u8] = br#"{"__metadata__":{"qfuse":"#;
 const TRAILER: &[u8] = b"qfuse-executable";
+const TOKENIZER: &str = "tokenizer";
 const ALIGNMENT: usize = 64;
 
 #[derive(Serialize, Deserialize)]
@@ -35,6 +37,8 @@ struct StoredModel {
     graph: StoredGraph,
     misses: Vec<Miss>,
     accuracy: Option<Accuracy>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    text: Option<Text>,
 }
 
 /// A node's position and the index of a result.
@@ -128,14 +132,17 @@ fn restore(stored: StoredGraph, tensor: &impl Fn(&str, DType, &[usize]) -> Resul
 }
 
 /// Streams the file, so that the weights are never held twice.
-fn write(model: &Model, out: &mut impl Write) -> Result<()> {
+pub fn write(model: &Model, out: &mut impl Write) -> Result<()> {
     let mut tensors = vec![];
     let graph = store(&model.graph, &mut tensors);
+    tensors
+        .extend(model.text.iter().map(|text| (TOKENIZER.into(), Tensor::vector(text.tokenizer.as_bytes().to_vec()))));
     let model = StoredModel {
         source_hash: model.source_hash.clone(),
         graph,
         misses: model.misses.clone(),
         accuracy: model.accuracy.clone(),
+        text: model.text.clone(),
     };
     let json = serde_json::to_string(&Header { version: FORMAT_VERSION, model })?;
     // The format allows no gaps, so this order is what aligns tensors: to a cache line where their sizes allow.
@@ -187,6 +194,9 @@ fn read(map: &Arc<Mmap>) -> Result<Model> {
         None => (0, map.len()),
     };
     let bytes = map.get(start..end).filter(|bytes| bytes.get(8..).is_some_and(|rest| rest.starts_with(SIGNATURE)));
+    if bytes.is_none() {
+        mistaken::refuse_other_formats(map)?;
+    }
     let (length, metadata) =
         SafeTensors::read_metadata(bytes.context("it is not a .qf file")?).context("it is truncated or damaged")?;
     let json = metadata.metadata().as_ref().and_then(|entries| entries.get(KEY)).context("it holds no graph")?;
@@ -200,7 +210,13 @@ fn read(map: &Arc<Mmap>) -> Result<Model> {
         let (from, to) = metadata.info(name).context("it is missing")?.data_offsets;
         Tensor::from_stored(dtype, shape, |dtype, shape| Tensor::mapped(dtype, shape, map, data + from..data + to))
     };
+    let with_tokenizer = |text: Text| {
+        let (from, to) = metadata.info(TOKENIZER).context("its tokenizer is missing")?.data_offsets;
+        let tokenizer = str::from_utf8(&map[data + from..data + to]).context("its tokenizer is damaged")?.into();
+        anyhow::Ok(Text { tokenizer, ..text })
+    };
     Ok(Model {
+        text: stored.text.map(with_tokenizer).transpose()?,
         graph: restore(stored.graph, &tensor)?,
         misses: stored.misses,
         accuracy: stored.accuracy,
@@ -211,5 +227,5 @@ fn read(map: &Arc<Mmap>) -> Result<Model> {
 /// Opens a `.qf` or an executable. The constants stay in the mapped file.
 pub fn load(path: &Path) -> Result<Model> {
     let open = || read(&Tensor::map_file(&File::open(path)?)?);
-    open().with_context(|| format!("cannot load {}", path.display()))
+    open().map_err(|error| Cause::Model.tag(error)).with_context(|| format!("cannot load {}", path.display()))
 }

@@ -1,6 +1,8 @@
-use anyhow::Result;
+use anyhow::{Context, Result};
 use indicatif::{ProgressBar, ProgressFinish, ProgressIterator};
-use qfuse_ir::{Feed, npz};
+use itertools::Itertools;
+use qfuse_feeds::{Inputs, conform};
+use qfuse_ir::{Feed, Graph, Text};
 use qfuse_quantize::{Batch, Batches};
 use std::path::{Path, PathBuf};
 use std::{fmt, sync::Arc};
@@ -10,7 +12,7 @@ type Feeds = Box<dyn Iterator<Item = Result<Feed>>>;
 /// Real inputs, which are read one batch at a time.
 #[derive(Clone)]
 pub enum Calibration {
-    /// One `.npz` a batch.
+    /// A folder with one `.npz` a batch, or any other [`Inputs::Path`], such as a file of texts.
     Folder(PathBuf),
     /// Called for each pass over the batches. Quantizing takes one, and measuring FP8 attention scales another.
     Feeds(Arc<dyn Fn() -> Result<Feeds> + Send + Sync>),
@@ -25,17 +27,18 @@ impl Calibration {
     }
 
     /// Shows a progress bar where standard error is a terminal.
-    pub(crate) fn batches(&self) -> Result<Batches<'static>> {
+    pub(crate) fn batches(&self, graph: &Graph, text: Option<&Text>) -> Result<Batches<'static>> {
         let (bar, batches): (_, Batches) = match self {
-            Self::Folder(folder) => {
-                let (files, read) = (npz::files_in(folder)?, |path: PathBuf| {
-                    Ok(Batch { feed: npz::read(&path)?, name: path.display().to_string() })
-                });
-                (ProgressBar::new(files.len() as u64), Box::new(files.into_iter().map(read)))
+            Self::Folder(path) => {
+                path.metadata().with_context(|| format!("cannot read {}", path.display()))?;
+                let batches = Inputs::from(path).batches(graph, text)?;
+                (ProgressBar::new(batches.len() as u64), Box::new(batches.map_ok(|(name, feed)| Batch { name, feed })))
             }
             Self::Feeds(feeds) => {
-                let named =
-                    |(index, feed): (usize, Result<Feed>)| Ok(Batch { feed: feed?, name: format!("batch {index}") });
+                let ports = graph.inputs().map(|(_, port)| port.clone()).collect_vec();
+                let named = move |(index, feed): (usize, Result<Feed>)| {
+                    Ok(Batch { feed: conform(&ports, feed?)?, name: format!("batch {index}") })
+                };
                 (ProgressBar::new_spinner(), Box::new(feeds()?.enumerate().map(named)))
             }
         };

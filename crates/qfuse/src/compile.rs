@@ -1,10 +1,10 @@
 //! The pipeline: import, recognise, quantize, fuse.
 
-use crate::{Attention, Calibration, Options, Quantize, Session, examples};
+use crate::{Attention, Options, Quantize, Session, examples};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use qfuse_fuse::Fuser;
 use qfuse_ir::padding::Packing;
-use qfuse_ir::{Accuracy, BlockFormat, Graph, Model, Padding, Products, qf, refuse_overwriting};
+use qfuse_ir::{Accuracy, BlockFormat, Cause, Graph, Model, Padding, Products, Text, qf, refuse_overwriting};
 use qfuse_quantize::{Batch, Batches, Precision, Scales, Scheme, Settings};
 use std::path::Path;
 
@@ -23,9 +23,14 @@ pub fn open(path: impl AsRef<Path>, options: &Options) -> Result<Session> {
 
 /// Makes a tract model ready to run. It must not have been through tract's `into_optimized`.
 pub fn from_tract(model: &qfuse_import::tract::TypedModel, options: &Options) -> Result<Session> {
-    let cpu = options.with_fallback().cpu;
-    let graph = qfuse_import::tract::import(model, &cpu).context("cannot import the tract model")?;
+    let graph =
+        qfuse_import::tract::import(model, &options.with_fallback()).context("cannot import the tract model")?;
     options.session(&compile_graph(&graph, options)?.graph)
+}
+
+/// The hash that a `.qf` compiled from this ONNX file has as its `source_hash`.
+pub fn source_hash(path: impl AsRef<Path>, options: &Options) -> Result<String> {
+    Ok(qfuse_import::load(path.as_ref(), &options.with_fallback())?.source_hash)
 }
 
 pub(crate) fn is_compiled(path: &Path) -> bool {
@@ -36,19 +41,20 @@ pub(crate) fn is_compiled(path: &Path) -> bool {
 pub fn load(path: impl AsRef<Path>, options: &Options) -> Result<Model> {
     let (path, options) = (path.as_ref(), &options.with_fallback());
     if !is_compiled(path) {
-        let imported = qfuse_import::load(path, &options.cpu)?;
+        let imported = qfuse_import::load(path, options)?;
         let model =
             compile_graph(&imported.graph, options).with_context(|| format!("cannot compile {}", path.display()))?;
         return Ok(Model { source_hash: imported.source_hash, ..model });
     }
     let model = qf::load(path)?;
     options.check()?;
-    ensure!(
-        options.quantize.is_none() && options.attention.is_none() && options.disabled_rules.is_empty(),
-        "{} is compiled already; quantizing and disabling rules need the ONNX file",
-        path.display()
-    );
-    let model = with_padding(model, options)?;
+    if options.quantize.is_some() || options.attention.is_some() || !options.disabled_rules.is_empty() {
+        let error =
+            anyhow!("{} is compiled already; quantizing and disabling rules need the ONNX file", path.display());
+        return Err(Cause::Options.tag(error));
+    }
+    let text = options.text(&model.graph)?.or(model.text);
+    let model = with_padding(Model { text, ..model }, options).map_err(|error| Cause::Options.tag(error))?;
     if options.no_fuse { unfused(&model, options) } else { Ok(model) }
 }
 
@@ -66,20 +72,26 @@ fn with_padding(mut model: Model, options: &Options) -> Result<Model> {
 
 /// Compiles a graph of plain operators.
 pub fn compile_graph(graph: &Graph, options: &Options) -> Result<Model> {
-    let (options, source_hash) = (&options.with_fallback(), String::new());
+    let compiled = stages(graph, &options.with_fallback());
+    // A stage may have taken the interruption for a graph that cannot run, and gone on.
+    options.check_interrupt().and(compiled)
+}
+
+fn stages(graph: &Graph, options: &Options) -> Result<Model> {
     options.check()?;
-    let (engine, mut fuser) = (&options.cpu, Fuser::new(&options.cpu, &options.disabled_rules)?);
+    let (engine, text, source_hash) = (options, options.text(graph)?, String::new());
+    let mut fuser = Fuser::new(engine, &options.disabled_rules).map_err(|error| Cause::Options.tag(error))?;
     if options.no_fuse && !options.approximates() {
         return with_padding(
-            Model { graph: graph.finished(engine)?, misses: vec![], accuracy: None, source_hash },
+            Model { graph: graph.finished(engine)?, misses: vec![], accuracy: None, source_hash, text },
             options,
         );
     }
     let graph = fuser.recognise(graph)?;
-    let scheme = attention_scheme(&graph, options)?;
+    let scheme = attention_scheme(&graph, text.as_ref(), options)?;
     let (graph, accuracy) = match (options.quantize, &scheme) {
         // Weights that were stored as codes, and that no integer product took, are floats to the quantizer.
-        (Some(quantize), _) => quantized(&graph.finished(engine)?, quantize, scheme.as_ref(), options)
+        (Some(quantize), _) => quantized(&graph.finished(engine)?, quantize, scheme.as_ref(), text.as_ref(), options)
             .map(|(graph, accuracy)| (graph, Some(accuracy)))?,
         (None, Some(scheme)) => (qfuse_quantize::attention(&graph, scheme, engine)?, None),
         (None, None) => (graph, None),
@@ -89,8 +101,9 @@ pub fn compile_graph(graph: &Graph, options: &Options) -> Result<Model> {
         misses: fuser.into_misses(),
         accuracy,
         source_hash,
+        text,
     };
-    let model = with_padding(model, options)?;
+    let model = with_padding(model, options).map_err(|error| Cause::Options.tag(error))?;
     if options.no_fuse { unfused(&model, options) } else { Ok(model) }
 }
 
@@ -99,7 +112,7 @@ pub(crate) fn unfused(model: &Model, options: &Options) -> Result<Model> {
 }
 
 /// What the user asked all attentions to be.
-fn attention_scheme(graph: &Graph, options: &Options) -> Result<Option<Scheme>> {
+fn attention_scheme(graph: &Graph, text: Option<&Text>, options: &Options) -> Result<Option<Scheme>> {
     let blocks = |format| Scheme::Dynamic(Products::blocks(format));
     let scheme = match (options.attention, &options.attention_scales, &options.calibration) {
         (Some(Attention::Int8), ..) => Scheme::Dynamic(Products::Int8),
@@ -107,7 +120,9 @@ fn attention_scheme(graph: &Graph, options: &Options) -> Result<Option<Scheme>> 
         (Some(Attention::Fp8Block), ..) => blocks(BlockFormat::Fp8),
         (Some(Attention::Hif8), ..) => blocks(BlockFormat::Hif8),
         (Some(Attention::Fp8), Some(file), _) => Scheme::Static(Scales::read(file)?),
-        (Some(Attention::Fp8), _, Some(data)) => Scheme::Static(Scales::measure(graph, data.batches()?, &options.cpu)?),
+        (Some(Attention::Fp8), _, Some(data)) => {
+            Scheme::Static(Scales::measure(graph, data.batches(graph, text)?, options)?)
+        }
         _ => return Ok(None),
     };
     ensure!(qfuse_quantize::has_float_attention(graph), "no float attention was recognised in it");
@@ -118,6 +133,7 @@ fn quantized(
     graph: &Graph,
     quantize: Quantize,
     forced_attention: Option<&Scheme>,
+    text: Option<&Text>,
     options: &Options,
 ) -> Result<(Graph, Accuracy)> {
     let settings = Settings {
@@ -137,6 +153,6 @@ fn quantized(
         let batch = |feed| Ok(Batch { feed, name: "made-up inputs".into() });
         examples::that_run(graph, options.cpu).map(|feeds| Box::new(feeds.into_iter().map(batch)) as Batches)
     };
-    let batches = options.calibration.as_ref().map(Calibration::batches).transpose()?.or_else(made_up);
-    qfuse_quantize::quantize(graph, &settings, batches, &options.cpu)
+    let batches = options.calibration.as_ref().map(|data| data.batches(graph, text)).transpose()?.or_else(made_up);
+    qfuse_quantize::quantize(graph, &settings, batches, options)
 }

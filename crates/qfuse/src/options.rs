@@ -1,9 +1,12 @@
 use crate::Calibration;
 use anyhow::ensure;
 use qfuse_cuda::Target;
-use qfuse_ir::Padding;
+use qfuse_feeds::TextOptions;
+use qfuse_ir::{Cause, Graph, Padding, Text};
+use qfuse_measure::Machine;
 use qfuse_runtime::{Cpu, Session};
 use std::path::PathBuf;
+use std::sync::{Arc, atomic::AtomicBool};
 
 /// How to compile and run. By default everything is fused and nothing is approximated.
 #[derive(Clone, Debug, Default)]
@@ -24,11 +27,21 @@ pub struct Options {
     pub disabled_rules: Vec<String>,
     /// By default what a `.qf` was compiled with, or else [`Padding::Exact`].
     pub padding: Option<Padding>,
+    /// A tokenizer for the model to keep, so that it takes text.
+    pub text: Option<TextOptions>,
     pub target: Target,
     /// On a GPU, float layers and attentions multiply f16 numbers and sum in f32.
     pub f16: bool,
     /// For compiling, and for whatever runs on the CPU.
     pub cpu: Cpu,
+    /// Set it from another thread to make compiling fail soon, with [`Cause::Interrupted`].
+    pub interrupt: Arc<AtomicBool>,
+}
+
+impl From<&Options> for Machine {
+    fn from(options: &Options) -> Self {
+        Self { target: options.target, f16: options.f16, cpu: options.with_fallback().cpu }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display, strum::EnumString, strum::VariantNames)]
@@ -71,16 +84,26 @@ impl Options {
             disabled_rules: self.disabled_rules.clone(),
             padding: self.padding,
             cpu: self.cpu,
+            interrupt: self.interrupt.clone(),
             ..Self::default()
         }
     }
 
-    pub(crate) fn session(&self, graph: &qfuse_ir::Graph) -> anyhow::Result<Session> {
-        self.target.open(graph, self.with_fallback().cpu, self.f16)
+    /// Makes a compiled graph ready to run on this target.
+    pub fn session(&self, graph: &Graph) -> anyhow::Result<Session> {
+        Machine::from(self).open(graph)
+    }
+
+    pub(crate) fn text(&self, graph: &Graph) -> anyhow::Result<Option<Text>> {
+        self.text.as_ref().map(|text| text.read(graph)).transpose().map_err(|error| Cause::Options.tag(error))
     }
 
     /// Refuses options that would have no effect, or that lack another.
     pub(crate) fn check(&self) -> anyhow::Result<()> {
+        self.check_each().map_err(|error| Cause::Options.tag(error))
+    }
+
+    fn check_each(&self) -> anyhow::Result<()> {
         let (is_static, is_given) = (self.attention == Some(Attention::Fp8), self.attention_scales.is_some());
         let calibrates = self.quantize.is_some() || is_static && !is_given;
         let has_budget = self.min_snr.is_some() || !self.keep_float.is_empty();

@@ -2,10 +2,11 @@
 
 use crate::compile::{compile_graph, is_compiled, load};
 use crate::report::Kernel;
-use crate::{Options, Session, table::table};
+use crate::{Inputs, Options, Session};
 use anyhow::{Context, Result, ensure};
 use itertools::Itertools;
-use qfuse_ir::{Model, npz};
+use qfuse_ir::Model;
+use qfuse_measure::table;
 use qfuse_quantize::compare::{Noise, Padding, Probe, decibels};
 use qfuse_quantize::{blame, fingerprint};
 use serde::Serialize;
@@ -132,14 +133,19 @@ impl Tally {
 }
 
 /// `model` is a `.qf`, with its float ONNX file as `reference`, or an ONNX file that is compiled with `options`.
-/// `inputs` is an `.npz` file or a folder of them.
-pub fn verify(model: &Path, reference: Option<&Path>, inputs: &Path, options: &Options) -> Result<Verification> {
-    let (options, files) =
-        (&options.with_fallback(), if inputs.is_dir() { npz::files_in(inputs)? } else { vec![inputs.into()] });
+pub fn verify(
+    model: &Path,
+    reference: Option<&Path>,
+    inputs: impl Into<Inputs>,
+    options: &Options,
+) -> Result<Verification> {
+    let options = &options.with_fallback();
     let reference = reference
         .or((!is_compiled(model)).then_some(model))
         .context("a compiled model needs its float ONNX file as the reference")?;
-    let (compiled, imported) = (load(model, options)?, qfuse_import::load(reference, &options.cpu)?);
+    let (compiled, imported) = (load(model, options)?, qfuse_import::load(reference, options)?);
+    let batches = inputs.into().batches(&compiled.graph, compiled.text.as_ref())?;
+    let count = batches.len();
     let unfused = compile_graph(&imported.graph, &Options { no_fuse: true, ..options.exact() })?.graph;
     let recognised = qfuse_fuse::Fuser::new(&options.cpu, &options.disabled_rules)?
         .recognise(&imported.graph)?
@@ -157,8 +163,9 @@ pub fn verify(model: &Path, reference: Option<&Path>, inputs: &Path, options: &O
 
     let (mut tallies, mut also_calibrated, mut probes) =
         (names.iter().map(|_| Tally::default()).collect_vec(), 0, vec![]);
-    for file in &files {
-        let (name, feed, mut worst) = (file.display().to_string(), npz::read(file)?, 0f64);
+    for batch in batches {
+        options.check_interrupt()?;
+        let ((name, feed), mut worst) = (batch?, 0f64);
         let [got, wanted] =
             sessions.each_ref().map(|session| session.run(&feed).with_context(|| format!("cannot run on {name}")));
         let wanted = wanted?;
@@ -188,7 +195,7 @@ pub fn verify(model: &Path, reference: Option<&Path>, inputs: &Path, options: &O
     let layers = culprits(&compiled, &recognised, &probes.into_iter().map(|(_, probe)| probe).collect_vec(), options)?;
     let outputs = tallies.into_iter().zip(names).map(|(tally, name)| tally.finish(name)).collect();
     Ok(Verification {
-        batches: files.len(),
+        batches: count,
         also_calibrated,
         same_source: compiled.source_hash == imported.source_hash,
         outputs,
@@ -197,7 +204,7 @@ pub fn verify(model: &Path, reference: Option<&Path>, inputs: &Path, options: &O
 }
 
 fn culprits(compiled: &Model, float: &qfuse_ir::Graph, probes: &[Probe], options: &Options) -> Result<Vec<Culprit>> {
-    let noises = blame::kernels_of(&compiled.graph, float, probes, &options.cpu)?;
+    let noises = blame::kernels_of(&compiled.graph, float, probes, options)?;
     let total: f64 = noises.iter().map(|(_, noise)| noise.min(1e30)).sum();
     let culprit = |(node, noise): (_, f64)| {
         let (Kernel { op, nodes, .. }, share) =

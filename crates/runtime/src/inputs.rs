@@ -1,8 +1,8 @@
 //! Checks a call's arrays against the model's inputs.
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use itertools::Itertools;
-use qfuse_ir::{Dim, Port, Shape, TensorView, Type, show_shape};
+use qfuse_ir::{Cause, Dim, Port, Shape, TensorView, Type, show_shape};
 use smallvec::SmallVec;
 
 pub(crate) type Inputs<'a> = SmallVec<[TensorView<'a>; 8]>;
@@ -11,15 +11,17 @@ pub(crate) type Inputs<'a> = SmallVec<[TensorView<'a>; 8]>;
 pub(crate) fn bind<'a>(ports: &[Port], given: &[(&str, TensorView<'a>)]) -> Result<Inputs<'a>> {
     let expected = || ports.iter().map(|port| &port.name).format("', '");
     if let Some((name, _)) = given.iter().find(|(name, _)| ports.iter().all(|port| port.name != *name)) {
-        bail!("the model has no input '{name}'; it takes '{}'", expected());
+        return Err(Cause::Input((*name).into()).tag(anyhow!("the model has no input '{name}'; it takes '{}'", expected())));
     }
     let mut inputs = Inputs::new();
     for port in ports {
         let found = given.iter().find(|(name, _)| *name == port.name);
-        let (_, view) =
-            found.with_context(|| format!("input '{}' is missing; the model takes '{}'", port.name, expected()))?;
-        inputs.push(*view);
-        check(port, *view, ports, &inputs).with_context(|| format!("input '{}'", port.name))?;
+        let found = found.with_context(|| format!("input '{}' is missing; the model takes '{}'", port.name, expected()));
+        let checked = found.and_then(|&(_, view)| {
+            inputs.push(view);
+            check(port, view, ports, &inputs).with_context(|| format!("input '{}'", port.name))
+        });
+        checked.map_err(|error| Cause::Input(port.name.clone()).tag(error))?;
     }
     Ok(inputs)
 }

@@ -1,7 +1,7 @@
 //! What a model was compiled to: its kernels, the rules that made them, and what did not fuse.
 
 pub use crate::savings::Saving;
-use crate::{Options, savings, table::table};
+use crate::{Machine, savings, table::table};
 use itertools::Itertools;
 use qfuse_cuda::{Cuda, Placement};
 use qfuse_ir::fused::Form;
@@ -60,7 +60,7 @@ impl Kernel {
         Self { device: "cuda", precision, ..kernel }
     }
 
-    pub(crate) fn new(graph: &Graph, id: NodeId) -> Self {
+    pub fn new(graph: &Graph, id: NodeId) -> Self {
         let (node, operands) = (&graph[id], graph.operands(id));
         let has = |operand: usize| operands[operand].is_some();
         let norm = |kind: NormKind, prefix: &str| match kind {
@@ -125,8 +125,8 @@ pub(crate) struct OnGpu {
 }
 
 impl OnGpu {
-    pub fn new(graph: &Graph, options: &Options) -> Option<Self> {
-        Some(Self { cuda: options.target.cuda(options.f16).ok()??, placement: Placement::new(graph) })
+    pub fn new(graph: &Graph, machine: Machine) -> Option<Self> {
+        Some(Self { cuda: machine.target.cuda(machine.f16).ok()??, placement: Placement::new(graph) })
     }
 
     fn copies(&self, graph: &Graph) -> Vec<Transfer> {
@@ -155,12 +155,13 @@ fn kernels(graph: &Graph, gpu: Option<&OnGpu>) -> Vec<Kernel> {
 impl Report {
     /// For the CPU.
     pub fn new(model: &Model) -> Self {
-        Self::for_target(model, &Options::default())
+        Self::for_target(model, Machine::default())
     }
 
-    /// For the target of these options. It needs no GPU.
-    pub fn for_target(model: &Model, options: &Options) -> Self {
-        let gpu = OnGpu::new(&model.graph, options);
+    /// For the target of a machine, or of some options. It needs no GPU.
+    pub fn for_target(model: &Model, machine: impl Into<Machine>) -> Self {
+        let machine = machine.into();
+        let gpu = OnGpu::new(&model.graph, machine);
         let (kernels, copies) =
             (kernels(&model.graph, gpu.as_ref()), gpu.map_or(vec![], |gpu| gpu.copies(&model.graph)));
         let rules = kernels.iter().flat_map(|kernel| kernel.rules.clone()).counts().into_iter().collect();

@@ -1,7 +1,7 @@
 use comfy_table::{CellAlignment, Table, presets};
 
 /// Plain aligned columns, of which those in `numeric` are set to the right.
-pub(crate) fn table<const N: usize>(
+pub fn table<const N: usize>(
     header: [&str; N],
     numeric: &[usize],
     rows: impl IntoIterator<Item = [String; N]>,

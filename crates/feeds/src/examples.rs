@@ -11,7 +11,7 @@ const OTHER_AXES: usize = 128;
 const MOST_ELEMENTS: usize = 1 << 30;
 
 /// The size of the smallest table that a value indexes, directly or after a reshape or cast.
-fn table_size(graph: &Graph, indices: Value) -> Option<usize> {
+pub(crate) fn table_size(graph: &Graph, indices: Value) -> Option<usize> {
     let size = |(reader, position): (_, usize)| {
         let along = |axis: usize| graph[graph.operands(reader)[position - 1]?].shape.as_ref()?[axis].size();
         match (&graph[reader].op, position) {
@@ -34,7 +34,7 @@ fn past_axis(graph: &Graph, input: Value) -> Option<&str> {
 }
 
 /// Inputs that the graph accepts, to check it on. `None` if it takes none that are made up.
-pub(crate) fn that_run(graph: &Graph, cpu: Cpu) -> Option<Vec<Feed>> {
+pub fn that_run(graph: &Graph, cpu: Cpu) -> Option<Vec<Feed>> {
     let session = Session::new(graph, cpu).ok()?;
     let of_length = |length: usize| {
         let feeds = (0..2).map(|seed| seeded(graph, &[], length, seed).ok()).collect::<Option<Vec<Feed>>>()?;

@@ -1,8 +1,7 @@
 //! The work that a compiled graph leaves out, for the report.
 
 use itertools::Itertools;
-use qfuse_fuse::DEAD_ROWS;
-use qfuse_ir::{Graph, NodeId, Op, Padding, padding::Packing};
+use qfuse_ir::{DEAD_ROWS, Graph, NodeId, Op, Padding, padding::Packing};
 use serde::Serialize;
 
 #[derive(Clone, Debug, Default, Serialize)]
