@@ -1,3 +1,6 @@
+import subprocess
+import sys
+from importlib import metadata
 from pathlib import Path
 
 import numpy as np
@@ -127,3 +130,35 @@ def test_padded_rows_are_exact_unless_skipped(tmp_path):
     np.testing.assert_allclose(skipped[real], exact[real], atol=1e-5)
     with pytest.raises(ValueError, match="exclude each other"):
         qfuse.InferenceSession(ENCODER, skip_padding=True, keep_padding=True)
+
+
+def test_other_widths_of_number_are_converted_or_refused(save):
+    feed = {"x": np.float32([0.1, 2]), "n": np.int32([1, 2])}
+    nodes = [helper.make_node("Neg", ["x"], ["y"]), helper.make_node("Neg", ["n"], ["m"])]
+    session = qfuse.InferenceSession(save(nodes, feed, outputs=["y", "m"]))
+    for x, n in [(np.array([0.1, 2]), np.int64([1, 2])), ([0.1, 2], [1.0, 2])]:
+        np.testing.assert_array_equal(session.run(None, {"x": x, "n": n}), [-feed["x"], -feed["n"]])
+    for n in (np.int64([1, 2**31]), [1, 2.5]):
+        with pytest.raises(qfuse.Error, match="input 'n': .*, at position 1, does not fit int32"):
+            session.run(None, feed | {"n": n})
+
+
+def test_results_are_objects():
+    report = qfuse.report(ENCODER)
+    assert [kernel.op for kernel in report.kernels].count("attention") == report.rules["attention"] == 3
+    assert "ONNX nodes" in str(report) and qfuse.InferenceSession(ENCODER).report() == report
+    assert qfuse.bench(ENCODER, dims={"sequence": 3}).inputs[0] == "input_ids i64[1,3]"
+    verified = qfuse.verify(ENCODER, [FEED, FEED], quantize="int8", calibration=FEED)
+    assert verified.batches == 2 and 30 < verified.outputs[0].snr_db < 60
+
+
+def test_the_cuda_target_finds_nvrtc_in_its_wheel():
+    if not list(metadata.distributions(name="nvidia-cuda-nvrtc")):
+        pytest.skip("the wheel is not installed")
+    program = f"""
+import contextlib, ctypes, os, qfuse
+with contextlib.suppress(qfuse.Error):
+    qfuse.InferenceSession({str(ENCODER)!r}, target="cuda")
+ctypes.CDLL("libnvrtc.so.13", os.RTLD_NOLOAD)
+"""
+    subprocess.run([sys.executable, "-c", program], env={}, check=True)

@@ -5,13 +5,16 @@ use numpy::{PyArray1, PyArrayDescrMethods, PyArrayDyn, PyArrayMethods, PyUntyped
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use pyo3::types::PyMapping;
-use qfuse::{DType, Element, Lease, Output, Port, TensorView, with_numpy_element};
+use qfuse::{DType, Element, Lease, Output, Port, Tensor, TensorView, with_numpy_element};
+use std::fmt::Display;
 
 /// A row-major, aligned array in the machine's byte order.
 struct Input<'py> {
     array: Bound<'py, PyUntypedArray>,
     dtype: DType,
     shape: Vec<usize>,
+    /// Stands in for the array where the model takes another width of number.
+    converted: Option<Tensor>,
 }
 
 fn numpy_name(dtype: DType) -> &'static str {
@@ -23,12 +26,11 @@ fn numpy_name(dtype: DType) -> &'static str {
 }
 
 impl<'py> Input<'py> {
-    /// Lists take the type that the model declares. Arrays keep theirs.
-    fn new(value: &Bound<'py, PyAny>, declared: Option<DType>) -> PyResult<Self> {
+    fn new(value: &Bound<'py, PyAny>) -> PyResult<Self> {
         let numpy = || value.py().import("numpy");
         let mut array = match value.cast::<PyUntypedArray>() {
             Ok(array) => array.clone(),
-            Err(_) => numpy()?.call_method1("asarray", (value, declared.map(numpy_name)))?.cast_into()?,
+            Err(_) => numpy()?.call_method1("asarray", (value,))?.cast_into()?,
         };
         if !array.is_c_contiguous() || !array.is_aligned() || array.dtype().is_native_byteorder() == Some(false) {
             let native = array.dtype().call_method1("newbyteorder", ("=",))?;
@@ -41,10 +43,13 @@ impl<'py> Input<'py> {
             .find(|&&dtype| dtype == dtype.for_numpy() && (kind_of(dtype), dtype.size()) == (kind, size));
         let dtype =
             *dtype.ok_or_else(|| PyTypeError::new_err(format!("arrays of {} are not supported", array.dtype())))?;
-        Ok(Self { shape: array.shape().to_vec(), array, dtype })
+        Ok(Self { shape: array.shape().to_vec(), array, dtype, converted: None })
     }
 
     fn view(&self) -> TensorView<'_> {
+        if let Some(converted) = &self.converted {
+            return converted.view();
+        }
         let length = self.shape.iter().product::<usize>() * self.dtype.size();
         // SAFETY: the array is contiguous and has this many bytes, and our reference keeps NumPy from freeing them.
         let bytes = unsafe { std::slice::from_raw_parts((*self.array.as_array_ptr()).fields.data.cast(), length) };
@@ -91,9 +96,15 @@ fn output(output: Output) -> Pending {
 fn inputs<'py>(ports: &[Port], feed: &Bound<'py, PyMapping>) -> PyResult<Vec<(String, Input<'py>)>> {
     let input = |item: Bound<'py, PyAny>| {
         let (name, value): (String, Bound<PyAny>) = item.extract()?;
-        let declared = ports.iter().find(|port| port.name == name).map(|port| port.ty.dtype);
-        let array =
-            Input::new(&value, declared).map_err(|error| crate::Error::new_err(format!("input '{name}': {error}")))?;
+        let refusal = |error: &dyn Display| crate::Error::new_err(format!("input '{name}': {error}"));
+        let mut array = Input::new(&value).map_err(|error| refusal(&error))?;
+        array.converted = match ports.iter().find(|port| port.name == name) {
+            // A list has no type of its own, and takes the model's.
+            Some(port) if !value.is_instance_of::<PyUntypedArray>() && port.ty.dtype != array.dtype => {
+                Some(qfuse::convert(array.view(), port.ty.dtype).map_err(|error| refusal(&error))?)
+            }
+            _ => qfuse::conformed(ports, &name, array.view()).map_err(crate::refusal)?,
+        };
         Ok((name, array))
     };
     feed.items()?.into_iter().map(input).collect()

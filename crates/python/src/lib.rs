@@ -1,14 +1,17 @@
-//! The Python module. Its types are described in `python/qfuse/_qfuse.pyi`.
+//! The compiled part of the Python package. Its types are described in `python/qfuse/_qfuse.pyi`.
 
 mod arrays;
 mod options;
+mod results;
+mod work;
 
-use pyo3::exceptions::{PyRuntimeError, PyUserWarning};
+use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
-use pyo3::types::{PyDict, PyMapping};
+use pyo3::types::{PyBytes, PyDict, PyMapping};
 use pyo3::{IntoPyObjectExt, create_exception};
-use qfuse::{Dim, Port, Session};
+use qfuse::{Dim, Options, Port, qf, report::Report};
 use std::{collections::BTreeMap, path::PathBuf, sync::Arc};
+use work::interruptibly;
 
 create_exception!(qfuse, Error, PyRuntimeError, "A model or an input that qfuse refuses.");
 
@@ -16,23 +19,61 @@ fn refusal(error: anyhow::Error) -> PyErr {
     Error::new_err(format!("{error:#}"))
 }
 
-/// Compiles an ONNX file and writes a .qf. Gives the signal-to-noise ratio of each output that quantizing measured.
+/// Gives the signal-to-noise ratio of each output, and whether quantizing left it unmeasured on real data.
 #[pyfunction]
-#[pyo3(signature = (source, target, **options))]
 fn compile(
     py: Python,
     source: PathBuf,
     target: PathBuf,
-    options: Option<&Bound<PyDict>>,
-) -> PyResult<BTreeMap<String, f64>> {
-    let options = options::parse(options)?;
-    let accuracy = py.detach(|| qfuse::compile(source, target, &options)).map_err(refusal)?.accuracy;
-    if accuracy.as_ref().is_some_and(|accuracy| !accuracy.real_data || accuracy.snr.is_empty()) {
-        let message =
-            c"the quantization error was not measured on real data; pass calibration, or check with `qfuse verify`";
-        PyErr::warn(py, &py.get_type::<PyUserWarning>(), message, 1)?;
+    runners: Option<PathBuf>,
+    options: &Bound<PyDict>,
+) -> PyResult<(BTreeMap<String, f64>, bool)> {
+    qfuse::refuse_overwriting(&target, &[&source]).map_err(refusal)?;
+    // Saving waits for the job to end, so that one that was interrupted writes nothing.
+    let Model(model) = Model::new(source, options)?;
+    let save =
+        || runners.map_or_else(|| qf::save(&model, &target), |from| qfuse::save_executable(&model, from, &target));
+    py.detach(save).map_err(refusal)?;
+    let is_doubtful = model.accuracy.as_ref().is_some_and(|accuracy| !accuracy.real_data || accuracy.snr.is_empty());
+    Ok((model.accuracy.into_iter().flat_map(|accuracy| accuracy.snr).collect(), is_doubtful))
+}
+
+#[pyfunction]
+fn source_hash(py: Python, path: PathBuf) -> PyResult<String> {
+    interruptibly(py, Options::default(), |options| qfuse::source_hash(path, options))
+}
+
+/// A compiled model, from which a forked child opens a session of its own.
+#[pyclass(frozen, module = "qfuse._qfuse")]
+struct Model(qfuse::Model);
+
+#[pymethods]
+impl Model {
+    #[new]
+    fn new(path: PathBuf, options: &Bound<PyDict>) -> PyResult<Self> {
+        interruptibly(options.py(), options::parse(options)?, |options| qfuse::load(path, options)).map(Self)
     }
-    Ok(accuracy.into_iter().flat_map(|accuracy| accuracy.snr).collect())
+
+    #[getter]
+    fn source_hash(&self) -> &str {
+        &self.0.source_hash
+    }
+
+    fn open(&self, py: Python, options: &Bound<PyDict>) -> PyResult<Session> {
+        let options = options::parse(options)?;
+        py.detach(|| options.session(&self.0.graph)).map(|session| Session(Arc::new(session))).map_err(refusal)
+    }
+
+    fn report(&self, options: &Bound<PyDict>) -> PyResult<results::Printed> {
+        results::printed(&Report::for_target(&self.0, &options::parse(options)?))
+    }
+
+    /// As a .qf file holds it.
+    fn to_bytes<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyBytes>> {
+        let mut bytes = vec![];
+        py.detach(|| qf::write(&self.0, &mut bytes)).map_err(refusal)?;
+        Ok(PyBytes::new(py, &bytes))
+    }
 }
 
 /// The name, shape and type of an input or output.
@@ -65,19 +106,11 @@ impl NodeArg {
     }
 }
 
-/// An .onnx or .qf file, ready to run. Threads may share it.
-#[pyclass(frozen, module = "qfuse")]
-struct InferenceSession(Arc<Session>);
+#[pyclass(frozen, module = "qfuse._qfuse")]
+struct Session(Arc<qfuse::Session>);
 
 #[pymethods]
-impl InferenceSession {
-    #[new]
-    #[pyo3(signature = (path, **options))]
-    fn new(py: Python, path: PathBuf, options: Option<&Bound<PyDict>>) -> PyResult<Self> {
-        let options = options::parse(options)?;
-        py.detach(|| qfuse::open(path, &options).map(Arc::new)).map(Self).map_err(refusal)
-    }
-
+impl Session {
     fn get_inputs(&self) -> Vec<NodeArg> {
         self.0.inputs().iter().cloned().map(NodeArg).collect()
     }
@@ -86,7 +119,6 @@ impl InferenceSession {
         self.0.outputs().iter().cloned().map(NodeArg).collect()
     }
 
-    /// Computes the named outputs, or all of them for None or an empty list.
     fn run(
         &self,
         py: Python,
@@ -98,7 +130,6 @@ impl InferenceSession {
         arrays::call(py, self.0.inputs(), input_feed, |inputs, take| self.0.run_with(inputs, wanted, take))
     }
 
-    /// A stream of decoding that keeps the model's KV cache inside.
     fn decoder(&self) -> PyResult<Decoder> {
         qfuse::Decoder::new(self.0.clone()).map(Decoder).map_err(refusal)
     }
@@ -139,6 +170,11 @@ fn _qfuse(module: &Bound<PyModule>) -> PyResult<()> {
     module.add("Error", module.py().get_type::<Error>())?;
     module.add_class::<Decoder>()?;
     module.add_class::<NodeArg>()?;
-    module.add_class::<InferenceSession>()?;
+    module.add_class::<Model>()?;
+    module.add_class::<Session>()?;
+    module.add_function(wrap_pyfunction!(results::bench, module)?)?;
+    module.add_function(wrap_pyfunction!(results::report, module)?)?;
+    module.add_function(wrap_pyfunction!(results::verify, module)?)?;
+    module.add_function(wrap_pyfunction!(source_hash, module)?)?;
     module.add_function(wrap_pyfunction!(compile, module)?)
 }

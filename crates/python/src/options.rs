@@ -3,7 +3,7 @@
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyIterator, PyList, PyMapping};
-use qfuse::{Attention, Calibration, Options, Padding};
+use qfuse::{Attention, Calibration, Options, Padding, TextOptions};
 use std::{str::FromStr, sync::Arc};
 
 fn one_of<T: FromStr + strum::VariantNames>(key: &str, value: &Bound<PyAny>) -> PyResult<Option<T>> {
@@ -16,7 +16,7 @@ fn strings(value: &Bound<PyAny>) -> PyResult<Vec<String>> {
     value.extract().map(|one| vec![one]).or_else(|_| value.extract())
 }
 
-/// A folder, one feed, or an iterable of feeds. That is read one at a time, unless it must last for two passes.
+/// A path, one feed, or an iterable of feeds. That is read one at a time, unless it must last for two passes.
 fn calibration(value: &Bound<PyAny>, is_read_twice: bool) -> PyResult<Calibration> {
     if let Ok(folder) = value.extract() {
         return Ok(Calibration::Folder(folder));
@@ -37,9 +37,10 @@ fn calibration(value: &Bound<PyAny>, is_read_twice: bool) -> PyResult<Calibratio
     })))
 }
 
-pub(crate) fn parse(keywords: Option<&Bound<PyDict>>) -> PyResult<Options> {
+pub(crate) fn parse(keywords: &Bound<PyDict>) -> PyResult<Options> {
     let (mut options, mut data) = (Options::default(), None);
-    for (key, value) in keywords.into_iter().flatten().filter(|(_, value)| !value.is_none()) {
+    let (mut tokenizer, mut max_tokens, mut pooling) = (None, None, None);
+    for (key, value) in keywords.iter().filter(|(_, value)| !value.is_none()) {
         match key.extract::<String>()?.as_str() {
             "quantize" => options.quantize = one_of("quantize", &value)?,
             "calibration" => data = Some(value),
@@ -55,6 +56,9 @@ pub(crate) fn parse(keywords: Option<&Bound<PyDict>>) -> PyResult<Options> {
                     return Err(PyValueError::new_err("skip_padding and keep_padding exclude each other"));
                 }
             }
+            "tokenizer" => tokenizer = value.extract()?,
+            "max_tokens" => max_tokens = value.extract()?,
+            "pooling" => pooling = one_of("pooling", &value)?,
             "target" => options.target = one_of("target", &value)?.unwrap_or_default(),
             "f16" => options.f16 = value.extract()?,
             "threads" => {
@@ -65,6 +69,10 @@ pub(crate) fn parse(keywords: Option<&Bound<PyDict>>) -> PyResult<Options> {
             other => return Err(PyTypeError::new_err(format!("unexpected keyword argument '{other}'"))),
         }
     }
+    if tokenizer.is_none() && (max_tokens.is_some() || pooling.is_some()) {
+        return Err(PyValueError::new_err("max_tokens and pooling need a tokenizer"));
+    }
+    options.text = tokenizer.map(|tokenizer| TextOptions { tokenizer, max_tokens, pooling });
     let is_read_twice = options.quantize.is_some() && options.attention == Some(Attention::Fp8);
     Ok(Options { calibration: data.map(|data| calibration(&data, is_read_twice)).transpose()?, ..options })
 }

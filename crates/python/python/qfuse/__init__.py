@@ -1,5 +1,25 @@
 """Compile ONNX models into fused, quantized programs, and run them as ONNX Runtime does."""
 
-from ._qfuse import Decoder, Error, InferenceSession, NodeArg, __version__, compile
+from ._compile import compile
+from ._patch import patch_onnxruntime, unpatch_onnxruntime
+from ._qfuse import Decoder, Error, NodeArg, __version__
+from ._results import Bench, Record, Report, Verification, bench, report, verify
+from ._session import InferenceSession
 
-__all__ = ["Decoder", "Error", "InferenceSession", "NodeArg", "__version__", "compile"]
+__all__ = [
+    "Bench",
+    "Decoder",
+    "Error",
+    "InferenceSession",
+    "NodeArg",
+    "Record",
+    "Report",
+    "Verification",
+    "__version__",
+    "bench",
+    "compile",
+    "patch_onnxruntime",
+    "report",
+    "unpatch_onnxruntime",
+    "verify",
+]
