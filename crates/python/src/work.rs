@@ -19,8 +19,7 @@ pub(crate) fn interruptibly<T: Send + 'static>(
 ) -> PyResult<T> {
     let (interrupt, (sender, receiver)) = (options.interrupt.clone(), mpsc::channel());
     let worker = thread::Builder::new().spawn(move || {
-        let threads = options.cpu.threads.min(qfuse::Cpu::default().threads);
-        let pool = rayon::ThreadPoolBuilder::new().num_threads(threads.get()).stack_size(STACK).build();
+        let pool = rayon::ThreadPoolBuilder::new().num_threads(options.cpu.threads.get()).stack_size(STACK).build();
         _ = sender.send(pool.map_err(Into::into).and_then(|pool| pool.install(|| job(&options))));
     })?;
     let receiver = Mutex::new(receiver);
