@@ -11,12 +11,15 @@ pub(crate) type Inputs<'a> = SmallVec<[TensorView<'a>; 8]>;
 pub(crate) fn bind<'a>(ports: &[Port], given: &[(&str, TensorView<'a>)]) -> Result<Inputs<'a>> {
     let expected = || ports.iter().map(|port| &port.name).format("', '");
     if let Some((name, _)) = given.iter().find(|(name, _)| ports.iter().all(|port| port.name != *name)) {
-        return Err(Cause::Input((*name).into()).tag(anyhow!("the model has no input '{name}'; it takes '{}'", expected())));
+        return Err(
+            Cause::Input((*name).into()).tag(anyhow!("the model has no input '{name}'; it takes '{}'", expected()))
+        );
     }
     let mut inputs = Inputs::new();
     for port in ports {
         let found = given.iter().find(|(name, _)| *name == port.name);
-        let found = found.with_context(|| format!("input '{}' is missing; the model takes '{}'", port.name, expected()));
+        let found =
+            found.with_context(|| format!("input '{}' is missing; the model takes '{}'", port.name, expected()));
         let checked = found.and_then(|&(_, view)| {
             inputs.push(view);
             check(port, view, ports, &inputs).with_context(|| format!("input '{}'", port.name))
