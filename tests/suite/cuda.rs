@@ -33,6 +33,7 @@ fn on_gpu(graph: &Graph) -> qfuse::Session {
 }
 
 #[test]
+#[cfg_attr(not(target_os = "linux"), ignore = "needs NVRTC")]
 fn every_generated_kernel_compiles_for_ampere_and_hopper() {
     let mut calls = rule_cases().iter().map(|case| (fused(case, Options::default()), (2, 19), false)).collect_vec();
     for quantize in [None, Some(Quantize::Int8), Some(Quantize::Int4), Some(Quantize::Fp8)] {
@@ -177,6 +178,7 @@ fn on_a_card_bad_calls_are_refused_and_the_next_is_served() {
 }
 
 #[test]
+#[cfg_attr(not(target_os = "linux"), ignore = "needs NVRTC")]
 fn every_tiling_of_a_product_compiles() {
     for (rows, depth, columns, ending, marks) in [
         (128, 1536, 768, "y = cast(\"f32\") p", "SPLITS = 4"),

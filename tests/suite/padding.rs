@@ -224,6 +224,7 @@ fn large_batch(kinds: usize) -> Vec<[f32; TOKENS]> {
 }
 
 #[test]
+#[cfg_attr(not(target_os = "linux"), ignore = "needs NVRTC")]
 fn a_gpu_packs_the_calls_that_it_may_and_their_kernels_compile() {
     let packs = |head: &str, padding, masks: &[[f32; TOKENS]]| {
         let (graph, card) =
