@@ -4,8 +4,7 @@ use crate::lower;
 use crate::packed::{Choice, Chooser, Packed, Sequences};
 use anyhow::{Context, Result};
 use itertools::Itertools;
-use qfuse_ir::{Builder, DType, Engine, Graph, NodeId, Op, Port, Tensor, TensorView, Type, Value};
-use qfuse_ir::{Element, with_element};
+use qfuse_ir::{Builder, Dim, Engine, Graph, NodeId, Op, Port, Sizes, TensorView, Type, Value, Values};
 use std::collections::HashMap;
 
 pub(crate) struct Fixed<'a> {
@@ -28,10 +27,6 @@ pub(crate) fn sizing_inputs(graph: &Graph) -> Vec<bool> {
         }
     }
     graph.inputs().map(|(node, _)| decides[node.index()]).collect()
-}
-
-fn integers(dtype: DType, shape: &[usize], values: &[i64]) -> Tensor {
-    with_element!(dtype, |T| Tensor::new(shape, values.iter().map(|&value| T::from_i64(value)).collect()))
 }
 
 /// The tables of a choice follow the graph's own inputs.
@@ -61,10 +56,9 @@ pub(crate) fn fix<'a>(
                 results
             }
             (Op::Sizes(sizes), _) => {
-                let elements: Option<Vec<i64>> = sizes.elements.iter().map(|size| size.evaluate(&symbols)).collect();
-                let elements = elements.context("a size cannot be computed")?;
-                let shape = if sizes.scalar { &[][..] } else { &[elements.len()] };
-                builder.add(Op::Constant(integers(sizes.dtype, shape, &elements)), &[])?
+                let elements = sizes.elements.iter().map(|size| size.evaluate(&symbols).map(Dim::Fixed));
+                let elements = elements.collect::<Option<_>>().context("a size cannot be computed")?;
+                Values::from_slice(&[builder.integers(Sizes { elements, ..*sizes })?])
             }
             (op @ Op::Attention(how), _) if !lower::fits_attention(builder, how, operands) => {
                 builder.expand(op.clone(), operands)?

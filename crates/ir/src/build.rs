@@ -157,7 +157,8 @@ impl<'a> Builder<'a> {
         self.tensor(with_element!(dtype, |T| Tensor::scalar(T::from_f64(value))))
     }
 
-    fn integers(&mut self, sizes: Sizes) -> Result<Value> {
+    /// A constant, if every size is a number.
+    pub fn integers(&mut self, sizes: Sizes) -> Result<Value> {
         let Some(fixed) = sizes.elements.iter().map(Dim::fixed).collect::<Option<Vec<i64>>>() else {
             return self.apply(Op::Sizes(sizes), &[]);
         };
