@@ -14,7 +14,8 @@ from onnx import TensorProto
 from . import models
 
 Build = Callable[[Path], tuple[Path, Feed]]
-INT8, INT4, FP8 = (["--quantize", kind, "--min-snr", "0"] for kind in ("int8", "int4", "fp8"))
+INT8, INT4, FP8 = (["--min-snr=0", "--quantize", kind] for kind in ("int8", "int4", "fp8"))
+FP8_LAYERS = [*FP8, "--attention", "int8"]
 
 
 @dataclass
@@ -162,9 +163,9 @@ def encoder(sizes: dict[str, int], batch: int, length: int, folder: Path) -> tup
 def cases() -> Iterator[Case]:
     every = [[], ["--f16"], INT8, FP8]
     yield Case("bert", partial(encoder, models.BERT, 1, 128), [[], INT8])
-    yield Case("bert batch", partial(encoder, models.BERT | {"layers": 2}, 33, 131), every)
+    yield Case("bert batch", partial(encoder, models.BERT | {"layers": 2}, 33, 131), [*every, FP8_LAYERS])
     yield Case("minilm", partial(encoder, models.MINILM, 1, 77), [*every, ["--no-fuse"]])
-    yield Case("minilm batch", partial(encoder, models.MINILM | {"layers": 2}, 32, 128), [INT8])
+    yield Case("minilm batch", partial(encoder, models.MINILM | {"layers": 2}, 32, 128), [INT8, FP8_LAYERS])
     yield Case("vit", models.vit, every)
     yield Case("decoder prefill", partial(models.decoder, length=150, past=0), [*every, INT4])
     yield Case("decoder step", partial(models.decoder, length=1, past=201), [[], INT8])

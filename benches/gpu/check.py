@@ -62,7 +62,9 @@ def compare(qfuse: Qfuse, model: Path, inputs: Path, mode: list[str], under: tup
         least = dict.fromkeys(exact, LEAST_F16)
     elif "--quantize" in mode or "--attention" in mode:
         compiled, calibration = qfuse.folder() / "model.qf", ["--calibration", str(inputs.parent)]
-        qfuse("compile", model, "-o", compiled, "--threads", "2", *mode, *calibration * (mode[-1] == "fp8"))
+        qfuse(
+            "compile", model, "-o", compiled, "--threads", "2", *mode, *calibration * (mode == ["--attention", "fp8"])
+        )
         model, mode, on_cpu = compiled, [], qfuse.run(compiled, inputs, "--threads", "2")
         least = {name: min(LEAST_FLOAT, decibels(on_cpu[name], exact[name]) - MOST_LOSS) for name in exact}
     passes, notes = True, []
@@ -92,7 +94,7 @@ def run(qfuse: Qfuse, match: str, sanitizes: bool) -> int:
             model, feed = case.build(qfuse.folder())
             np.savez(inputs := qfuse.folder() / "in.npz", allow_pickle=False, **feed)
             for mode in case.modes:
-                jobs[" ".join([case.name, *mode[:2]])] = pool.submit(attempt, model, inputs, mode)
+                jobs[" ".join([case.name, *mode])] = pool.submit(attempt, model, inputs, mode)
         print("Decibels against the CPU's float result, over the least that passes:")
         for name, job in jobs.items():
             print(f"{'ok    ' if job.result()[0] else 'FAILED'} {name}: {job.result()[1]}", flush=True)

@@ -1,27 +1,31 @@
 """Times whole encoders, attention and the per-token kernels beside PyTorch."""
 
+import itertools
 import json
 import subprocess
 import sys
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 from graphs import Graph, attention_graph, token_kernel
 
 from . import models
+from .cases import FP8_LAYERS, INT8
 from .check import Qfuse
 
 TOKENS, WIDTH = 16384, 8192
+Arguments = tuple[str | int, ...]
 
 
 @dataclass
 class Row:
     name: str
     # The arguments of baseline.py.
-    baseline: list[str | int]
+    baseline: Arguments
     dims: dict[str, int]
     # The least speed-up, or with `moved` the least share of the copy rate.
     target: float
@@ -33,11 +37,12 @@ class Row:
 def groups(qfuse: Qfuse, match: str) -> Iterator[tuple[Path, list[str], list[Row]]]:
     """Each model with the options to compile it and its rows."""
     shapes = [(1, 128, 2.0), (32, 128, 1.7), (64, 512, 1.7)]
-    for name, sizes, count in ("BERT-base", models.BERT, 3), ("MiniLM-L6", models.MINILM, 2):
+    encoders = ("BERT-base", models.BERT, 3), ("MiniLM-L6", models.MINILM, 2)
+    for (name, sizes, count), (precision, mode) in itertools.product(encoders, [("int8", INT8), ("FP8", FP8_LAYERS)]):
         rows = [
             Row(
-                f"{name} {batch}x{length}",
-                ["encoder", *sizes.values(), batch, length],
+                f"{name} {batch}x{length}, {precision}",
+                ("encoder", *sizes.values(), batch, length),
                 {"batch": batch, "sequence": length},
                 target,
             )
@@ -45,9 +50,9 @@ def groups(qfuse: Qfuse, match: str) -> Iterator[tuple[Path, list[str], list[Row
         ]
         if rows := [row for row in rows if match in row.name]:
             model = models.encoder(qfuse.folder(), models.tokens(1, 1, masked=False), **sizes)
-            yield model, ["--quantize", "int8"], rows
+            yield model, mode, rows
     for shape, target in ((8, 12, 512, 64), 1.3), ((2, 16, 4096, 128), 1.7), ((1, 5, 57600, 128), 1.7):
-        if match in (row := Row(f"Attention {shape}", ["attention", *shape], {}, target, "hopper_attention")).name:
+        if match in (row := Row(f"Attention {shape}", ("attention", *shape), {}, target, "hopper_attention")).name:
             model = attention_graph(qfuse.folder(), {name: np.empty(shape, np.float16) for name in "qkv"})
             yield model, ["--attention", "fp8-block"], [row]
     for name, variant, target, each in (
@@ -55,7 +60,7 @@ def groups(qfuse: Qfuse, match: str) -> Iterator[tuple[Path, list[str], list[Row
         ("Residual LayerNorm", "layer", 0.92, 7),
         ("SiLU-and-mul", "silu-mul", 0.92, 5),
     ):
-        row = Row(f"{name} to int8", [variant, TOKENS, WIDTH], {"tokens": TOKENS}, target, moved=each * TOKENS * WIDTH)
+        row = Row(f"{name} to int8", (variant, TOKENS, WIDTH), {"tokens": TOKENS}, target, moved=each * TOKENS * WIDTH)
         if match in row.name:
             graph = Graph(qfuse.folder())
             yield (
@@ -68,28 +73,28 @@ def groups(qfuse: Qfuse, match: str) -> Iterator[tuple[Path, list[str], list[Row
 class Baseline:
     """A process that compiles one baseline at once, and times it only when asked."""
 
-    def __init__(self, arguments: list[str | int]) -> None:
+    def __init__(self, arguments: Arguments) -> None:
         command = [sys.executable, str(Path(__file__).with_name("baseline.py")), *map(str, arguments)]
         self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
 
     def wait(self) -> None:
         assert self.process.stdout and self.process.stdout.readline(), "a baseline failed"
 
+    @cached_property
     def microseconds(self) -> float:
         return float(self.process.communicate("\n")[0])
 
 
 def show(qfuse: Qfuse, match: str, has_baseline: bool) -> None:
     work = list(groups(qfuse, match))
-    copied = 1 << 30
-    wanted: dict[str, list[str | int]] = {row.name: row.baseline for _, _, rows in work for row in rows}
-    wanted["copy"] = ["copy", copied]
-    baselines = {name: Baseline(how) for name, how in wanted.items() if has_baseline}
+    copy = "copy", 1 << 30
+    wanted = {copy, *(row.baseline for _, _, rows in work for row in rows)}
+    baselines = {arguments: Baseline(arguments) for arguments in wanted if has_baseline}
     with ThreadPoolExecutor() as pool:
         list(pool.map(lambda group: qfuse("compile", group[0], "-o", group[0].with_suffix(".qf"), *group[1]), work))
     for baseline in baselines.values():
         baseline.wait()
-    copy_rate = 2 * copied / baselines["copy"].microseconds() if has_baseline else np.nan
+    copy_rate = 2 * copy[1] / baselines[copy].microseconds if has_baseline else np.nan
     print(f"\nA copy moves {copy_rate / 1e3:.0f} GB/s. Times are in µs.\n")
     print("| Work | qfuse, device | qfuse, end to end | PyTorch | Result | Target | Launches |\n" + "|---" * 7 + "|")
     for model, row in ((model, row) for model, _, rows in work for row in rows):
@@ -100,7 +105,7 @@ def show(qfuse: Qfuse, match: str, has_baseline: bool) -> None:
         for name, ms in (launch for kernel in variant["kernels"] for launch in kernel["launches"]):
             launches[name] = launches.get(name, 0) + 1e3 * ms
         ours = launches.get(row.launch or "", 1e3 * variant["device_ms"])
-        theirs = baselines[row.name].microseconds() if has_baseline else np.nan
+        theirs = baselines[row.baseline].microseconds if has_baseline else np.nan
         result, style = (row.moved / ours / copy_rate, "{:.1%} of a copy") if row.moved else (theirs / ours, "{:.2f}x")
         times = [f"{us:,.1f}" for us in (ours, 1e3 * variant["median_ms"], theirs)]
         verdict = style.format(result) + (", SHORT" if result < row.target else "")

@@ -70,6 +70,14 @@ fn an_int8_layer_is_nine_launches_and_the_mask_is_read_once() {
 }
 
 #[test]
+fn an_fp8_layer_needs_no_launch_to_quantize() {
+    let launched = |attention| names(&kernels(&encoder(Some(Quantize::Fp8), attention), (2, 16), HOPPER));
+    let rest = "hopper_product rows hopper_product hopper_product rows";
+    assert!(launched(None).ends_with(&format!("hopper_product hopper_codes hopper_attention {rest}")));
+    assert!(launched(Some(Attention::Int8)).ends_with(&format!("hopper_product attention {rest}")));
+}
+
+#[test]
 fn nearby_shapes_share_their_kernels() {
     let graph = encoder(Some(Quantize::Int8), None);
     assert_eq!(kernels(&graph, (2, 17), HOPPER), kernels(&graph, (3, 29), HOPPER));

@@ -3,6 +3,7 @@ mod budget;
 mod cuda;
 mod decoder;
 mod files;
+mod fp8;
 mod near_misses;
 mod operators;
 mod padding;

@@ -169,7 +169,9 @@ KERNEL(THREADS, 1) {
 
   UNROLL for (int slab = 0; slab < SLABS; ++slab) {
     const int first_query = warp_query + 16 * slab;
-    const float inverse[2] = {ROUNDING == After ? 1 : 1 / totals[slab][0], ROUNDING == After ? 1 : 1 / totals[slab][2]};
+    const float gain = p.code_gain;
+    const float inverse[2] = {ROUNDING == After ? gain : gain / totals[slab][0],
+                              ROUNDING == After ? gain : gain / totals[slab][2]};
     store_rows<WIDTH, WHOLE>(
         result + first_query * i64(p.out_stride), p.out_stride, queries - first_query, p.width,
         [&](int i) { return defined(out[slab][i] * inverse[i / 2 % 2], totals[slab][i / 2 % 2 * 2]); });

@@ -1,4 +1,4 @@
-// The unsigned codes of a token.
+// How the codes of a token follow from how far it reaches.
 #pragma once
 
 // Adding this rounds a small float and leaves the integer in its low bits, faster than a conversion does.
@@ -18,3 +18,5 @@ struct TokenCoding {
     return __float_as_uint(fmaf(__saturatef(fmaf(x, gain, offset)), 255.f, ROUNDER));
   }
 };
+
+DEVICE float fp8_scale(float largest) { return larger(largest / 448, SMALLEST_NORMAL); }

@@ -44,6 +44,6 @@ DEVICE auto finish(const Params& p, Sum sum, RowTerms row, ColumnTerms column, P
     float y = HAS(p.row_scales) ? float(sum) * row.scale : float(sum);
     y = ACTIVATION(fmaf(y, HAS(p.column_scales) ? column.scale : 1.f, HAS(p.bias) ? column.bias : 0.f));
     if constexpr (HAS(p.residual)) y += get<float>(p.residual, residual_at());
-    return LAST_ACTIVATION(y);
+    return LAST_ACTIVATION(y) * (same<decltype(p.out), e4m3*> ? p.code_gain : 1.f);
   }
 }

@@ -32,7 +32,9 @@ KERNEL(256, 1) {
     return;
   }
 
+  constexpr bool IS_FP8 = same<decltype(p.codes), e4m3*>;
   TokenCoding coding(reach[0], reach[1]);
+  if constexpr (IS_FP8) coding.scale = fp8_scale(larger(reach[0], reach[1])), coding.gain = 1 / coding.scale;
   if constexpr (DYNAMIC) {
     // As ONNX's DynamicQuantizeLinear has it.
     coding.scale = reach[0] + reach[1] == 0 ? 1.f : (reach[0] + reach[1]) / 255;
@@ -40,9 +42,11 @@ KERNEL(256, 1) {
   }
   if (part == 0 && threadIdx.x == 0) put(p.scales, row, coding.scale), put(p.zeros, row, coding.zero);
   each_piece([&](Piece& piece, int column) {
+    auto* codes = p.codes + i64(row) * p.width;
+    if constexpr (IS_FP8) return store_fp8<WHOLE>(codes, column, p.width, piece, coding.gain);
     u32 words[8];
     EACH_ELEMENT
       words[e] = DYNAMIC ? narrow<u8>(nearest_code<u8>(piece[e] / coding.scale, coding.zero)) : coding.code(piece[e]);
-    store_bytes<WHOLE>(p.codes + i64(row) * p.width, column, p.width, words);
+    store_bytes<WHOLE>(codes, column, p.width, words);
   });
 }

@@ -25,16 +25,6 @@ DEVICE bool is_elected() {
   return elected;
 }
 
-// Four e4m3 codes, rounded to nearest even and saturated. The first lands in the lowest bits.
-DEVICE u32 pack_e4m3(float a, float b, float c, float d) {
-  u32 packed;
-  asm("{.reg .b16 lo, hi; cvt.rn.satfinite.e4m3x2.f32 lo, %2, %1;"
-      " cvt.rn.satfinite.e4m3x2.f32 hi, %4, %3; mov.b32 %0, {lo, hi};}"
-      : "=r"(packed)
-      : "f"(a), "f"(b), "f"(c), "f"(d));
-  return packed;
-}
-
 // The address of the same place in block `rank` of the cluster.
 DEVICE u32 twin_address(const void* pointer, int rank) {
   u32 twin;

@@ -178,7 +178,8 @@ DEVICE void consume(Shared& s, const Params& p) {
     pin(weighted);
     s.keys.release(use);
     rows.add(weighted, shrink, v_scale);
-    const float norm[2] = {__fdividef(rows.unit, rows.total[0]), __fdividef(rows.unit, rows.total[1])};
+    const float unit = rows.unit * p.code_gain;
+    const float norm[2] = {__fdividef(unit, rows.total[0]), __fdividef(unit, rows.total[1])};
     store_rows<HEAD, WHOLE>(HEAD_OF(out) + first_query * i64(p.out_stride), p.out_stride, p.queries - first_query,
                             p.width,
                             [&](int i) { return defined(rows.out[i] * norm[i / 2 % 2], rows.total[i / 2 % 2]); });

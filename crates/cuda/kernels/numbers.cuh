@@ -180,6 +180,21 @@ template <class T> DEVICE float2 unpack_pair(u32 packed) {
   else return {__uint_as_float(packed << 16), __uint_as_float(packed & 0xffff0000)};
 }
 
+// Four e4m3 codes, rounded to nearest even and saturated. The first lands in the lowest bits.
+DEVICE u32 pack_e4m3(float a, float b, float c, float d) {
+#if __CUDA_ARCH__ >= 890
+  u32 packed;
+  asm("{.reg .b16 lo, hi; cvt.rn.satfinite.e4m3x2.f32 lo, %2, %1;"
+      " cvt.rn.satfinite.e4m3x2.f32 hi, %4, %3; mov.b32 %0, {lo, hi};}"
+      : "=r"(packed)
+      : "f"(a), "f"(b), "f"(c), "f"(d));
+  return packed;
+#else
+  const auto code = [](float x) { return u32(e4m3::encode(e4m3::nearest(x)).bits); };
+  return code(a) | code(b) << 8 | code(c) << 16 | code(d) << 24;
+#endif
+}
+
 // Narrows so that rounding again, to fewer bits, gives what rounding once would.
 template <class D> DEVICE float to_odd(D x) {
   if constexpr (same<D, f32>) return x;

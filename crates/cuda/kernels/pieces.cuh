@@ -43,18 +43,29 @@ template <bool WHOLE, bool STREAMED> DEVICE void load_piece(Piece& piece, const 
   EACH_ELEMENT piece[e] = piece[e] > 127 ? piece[e] - 256 : piece[e];
 }
 
+template <bool WHOLE> DEVICE void store_eight(void* row, int column, int width, uint2 bytes) {
+  if constexpr (WHOLE) {
+    if (column < width) *(uint2*)((u8*)row + column) = bytes;
+  } else {
+    EACH_ELEMENT
+      if (column + e < width) ((u8*)row)[column + e] = (e < 4 ? bytes.x : bytes.y) >> e % 4 * 8;
+  }
+}
+
+template <bool WHOLE> DEVICE void store_fp8(void* row, int column, int width, const Piece& piece, float gain) {
+  const auto four = [&](int e) {
+    return pack_e4m3(piece[e] * gain, piece[e + 1] * gain, piece[e + 2] * gain, piece[e + 3] * gain);
+  };
+  store_eight<WHOLE>(row, column, width, {four(0), four(4)});
+}
+
 // Stores the low byte of each word.
 template <bool WHOLE> DEVICE void store_bytes(void* row, int column, int width, const u32 (&words)[8]) {
   const auto four = [&](int e) {
     return __byte_perm(__byte_perm(words[e], words[e + 1], 0x40), __byte_perm(words[e + 2], words[e + 3], 0x40),
                        0x5410);
   };
-  if constexpr (WHOLE) {
-    if (column < width) *(uint2*)((u8*)row + column) = {four(0), four(4)};
-  } else {
-    EACH_ELEMENT
-      if (column + e < width) ((u8*)row)[column + e] = words[e];
-  }
+  store_eight<WHOLE>(row, column, width, {four(0), four(4)});
 }
 
 template <bool WHOLE, class T> DEVICE void store_piece(T* row, int column, int width, const Piece& piece) {

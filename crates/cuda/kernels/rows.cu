@@ -5,7 +5,7 @@
 #include "pieces.cuh"
 
 enum NormKind { Layer, Rms, Identity, SiluMul, Softmax };
-enum Ending { None, PerToken, Rotated, Symmetric, Static };
+enum Ending { None, PerToken, Rotated, Symmetric, Fp8, Static };
 
 #define EACH_PIECE UNROLL for (int i = 0; i < (PIECES ? PIECES : p.pieces); ++i)
 
@@ -110,6 +110,15 @@ DEVICE void rotate(Piece& low, Piece& high) {
   }
 }
 
+template <int SITE> DEVICE float largest_of(const Token& token, Share& u) {
+  const Params& p = token.p;
+  float largest = 0;
+  EACH_PIECE
+    EACH_ELEMENT
+      if (token.inside(i, e)) largest = larger(largest, fabsf(u[i][e]));
+  return max_across<LANES, SITE>(largest);
+}
+
 template <int SITE, class C, class S> DEVICE void quantize(const Token& token, Share& u, C* codes, S* scales) {
   const Params& p = token.p;
   const bool is_first = token.stored && threadIdx.x % LANES == 0;
@@ -121,12 +130,12 @@ template <int SITE, class C, class S> DEVICE void quantize(const Token& token, S
       EACH_ELEMENT u[i][e] = nearest_code<C>(u[i][e] / scale, zero);
       token.store(codes, i, u[i]);
     }
+  } else if constexpr (ENDING == Fp8) {
+    const float scale = fp8_scale(largest_of<SITE>(token, u)), gain = __frcp_rn(scale);
+    if (is_first) put(scales, token.row, scale);
+    EACH_PIECE store_fp8<WHOLE>(row, column_of(i), token.stored, u[i], gain);
   } else if constexpr (ENDING == Symmetric) {
-    float largest = 0;
-    EACH_PIECE
-      EACH_ELEMENT
-        if (token.inside(i, e)) largest = larger(largest, fabsf(u[i][e]));
-    const float scale = max_across<LANES, SITE>(largest) / 127, inverse = __frcp_rn(scale);
+    const float scale = largest_of<SITE>(token, u) / 127, inverse = __frcp_rn(scale);
     if (is_first) put(scales, token.row, scale);
     if (scale > 1e-30f && scale < 1e30f) {
       EACH_PIECE {

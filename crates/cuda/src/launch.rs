@@ -115,6 +115,10 @@ impl Launch {
         self.field(format!("TensorMap {name}"), [128, 64], Argument::Map(array.clone(), tile))
     }
 
+    pub fn unused_map(self, name: &str) -> Self {
+        self.field(format!("TensorMap {name}"), [128, 64], Argument::Bytes(vec![]))
+    }
+
     /// Writes the function for one form of Hopper's warpgroup product. Its left operand is a descriptor of shared
     /// memory, or four registers.
     pub fn wgmma(self, name: &str, columns: usize, [a, b]: [DType; 2], in_registers: bool) -> Self {

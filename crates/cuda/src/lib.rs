@@ -65,11 +65,9 @@ impl Cuda {
     /// The kernels that a call would launch on a card, in order, for a graph that runs there whole. It needs no GPU.
     pub fn kernels(self, graph: &Graph, feed: &[(String, Tensor)], card: Card) -> Result<Vec<Kernel>> {
         let inputs = feed.iter().map(|(_, tensor)| tensor.view()).collect::<Vec<_>>();
-        let (cpu, mut region) = (Cpu::default(), region::Region::new(graph, [0; 2], Cpu::default())?);
-        let choice = region.choose(graph, &inputs)?;
-        let inputs = region::with_tables(&inputs, &choice);
-        let lowered =
-            lower::lower(&region.fix(graph, &inputs, choice.as_ref().map(|(choice, _)| *choice), &cpu)?, self, card)?;
+        let mut region = region::Region::new(graph, [0; 2], Cpu::default())?;
+        let call = region.call(graph, &inputs)?;
+        let lowered = region.lower(graph, &call, self, card)?;
         Ok(lowered.launches.iter().map(launch::Launch::kernel).collect())
     }
 }

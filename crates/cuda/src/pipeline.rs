@@ -29,7 +29,7 @@ pub(crate) struct Pipeline {
 
 impl Pipeline {
     pub fn new(graph: &Graph, cuda: Cuda, cpu: Cpu) -> Result<Self> {
-        let (gpu, placement) = (Mutex::new(Gpu::open(cuda, cpu)?), Placement::new(graph));
+        let (gpu, placement) = (Mutex::new(Gpu::open(cuda)?), Placement::new(graph));
         let pipeline = Self { graph: graph.clone(), placement, cpu, stages: Mutex::default(), gpu };
         pipeline.stages(&pipeline.all_outputs())?;
         Ok(pipeline)

@@ -2,12 +2,12 @@
 
 use crate::array::Memory;
 use crate::device::{Allocation, Device, Pinned};
-use crate::fixed::Fixed;
+use crate::lower::Lowered;
 use crate::memory::Layout;
 use crate::packed::{Choice, Chooser};
 use crate::replay::Replay;
 use crate::weights::Weight;
-use crate::{Cuda, fixed, lower};
+use crate::{Card, Cuda, fixed, lower};
 use anyhow::{Context, Result};
 use indexmap::IndexMap;
 use qfuse_ir::{Graph, Tensor, TensorView};
@@ -24,47 +24,54 @@ pub(crate) struct Region {
     id: [usize; 2],
     sizing_inputs: Vec<bool>,
     chooser: Option<Chooser>,
+    /// It folds the arithmetic on sizes.
+    cpu: Cpu,
 }
 
 /// A region, the tokens that it leaves out, and of each input its shape and the bytes that decide sizes.
 type Key = ([usize; 2], Option<Choice>, Vec<(Vec<usize>, Vec<u8>)>);
 
-type Chosen = Option<(Choice, [Tensor; 5])>;
+/// A call to a region, with the tokens that it needs.
+pub(crate) struct Call<'a> {
+    given: &'a [TensorView<'a>],
+    chosen: Option<(Choice, [Tensor; 5])>,
+}
 
-pub(crate) fn with_tables<'a>(inputs: &[TensorView<'a>], chosen: &'a Chosen) -> Vec<TensorView<'a>> {
-    inputs.iter().copied().chain(chosen.iter().flat_map(|(_, tables)| tables).map(Tensor::view)).collect()
+impl Call<'_> {
+    fn choice(&self) -> Option<Choice> {
+        self.chosen.as_ref().map(|(choice, _)| *choice)
+    }
+
+    /// The given ones, and then the tables of the choice.
+    fn inputs(&self) -> Vec<TensorView<'_>> {
+        self.given.iter().copied().chain(self.chosen.iter().flat_map(|(_, tables)| tables).map(Tensor::view)).collect()
+    }
 }
 
 impl Region {
     pub fn new(graph: &Graph, id: [usize; 2], cpu: Cpu) -> Result<Self> {
-        Ok(Self { id, sizing_inputs: fixed::sizing_inputs(graph), chooser: Chooser::new(graph, cpu)? })
+        Ok(Self { id, sizing_inputs: fixed::sizing_inputs(graph), chooser: Chooser::new(graph, cpu)?, cpu })
     }
 
-    pub fn choose(&mut self, graph: &Graph, inputs: &[TensorView]) -> Result<Chosen> {
-        self.chooser.as_mut().map_or(Ok(None), |chooser| chooser.choose(graph, inputs))
+    pub fn call<'a>(&mut self, graph: &Graph, given: &'a [TensorView<'a>]) -> Result<Call<'a>> {
+        Ok(Call { given, chosen: self.chooser.as_mut().map_or(Ok(None), |chooser| chooser.choose(graph, given))? })
     }
 
-    pub fn fix<'a>(
-        &self,
-        graph: &Graph,
-        inputs: &[TensorView],
-        choice: Option<Choice>,
-        cpu: &'a Cpu,
-    ) -> Result<Fixed<'a>> {
-        fixed::fix(graph, inputs, self.chooser.as_ref().zip(choice), cpu)
+    pub fn lower(&self, graph: &Graph, call: &Call, cuda: Cuda, card: Card) -> Result<Lowered> {
+        let choice = self.chooser.as_ref().zip(call.choice());
+        lower::lower(&fixed::fix(graph, &call.inputs(), choice, &self.cpu)?, cuda, card)
     }
 
-    fn key(&self, inputs: &[TensorView], choice: Option<Choice>) -> Key {
+    fn key(&self, call: &Call) -> Key {
         let part = |(view, &sizes): (&TensorView, &bool)| {
             (view.shape.to_vec(), if sizes { view.bytes.to_vec() } else { vec![] })
         };
-        (self.id, choice, inputs.iter().zip(&self.sizing_inputs).map(part).collect())
+        (self.id, call.choice(), call.given.iter().zip(&self.sizing_inputs).map(part).collect())
     }
 }
 
 pub(crate) struct Gpu {
     cuda: Cuda,
-    cpu: Cpu,
     /// The most recently used is last.
     replays: IndexMap<Key, Replay>,
     /// A weight stays for as long as a replay reads it.
@@ -79,10 +86,10 @@ fn roomy(size: usize) -> usize {
 }
 
 impl Gpu {
-    pub fn open(cuda: Cuda, cpu: Cpu) -> Result<Self> {
+    pub fn open(cuda: Cuda) -> Result<Self> {
         let device = Device::open()?;
         let (replays, weights) = Default::default();
-        Ok(Self { cuda, cpu, replays, weights, arena: None, staging: device.pin(0)?, device })
+        Ok(Self { cuda, replays, weights, arena: None, staging: device.pin(0)?, device })
     }
 
     pub fn run(
@@ -93,14 +100,11 @@ impl Gpu {
         take: &mut dyn FnMut(Output),
     ) -> Result<()> {
         self.device.enter()?;
-        let (chosen, cpu) = (region.choose(graph, inputs)?, self.cpu);
-        let (inputs, choice) = (&with_tables(inputs, &chosen), chosen.as_ref().map(|(choice, _)| *choice));
-        let key = region.key(inputs, choice);
-        let replay = self
-            .replays
-            .shift_remove(&key)
-            .map_or_else(|| self.record(&region.fix(graph, inputs, choice, &cpu)?), Ok)?;
-        let outcome = replay.run(&self.device, self.staging.bytes(), inputs, take);
+        let call = region.call(graph, inputs)?;
+        let (key, card) = (region.key(&call), self.device.card);
+        let known = self.replays.shift_remove(&key);
+        let replay = known.map_or_else(|| self.record(region.lower(graph, &call, self.cuda, card)?), Ok)?;
+        let outcome = replay.run(&self.device, self.staging.bytes(), &call.inputs(), take);
         self.replays.insert(key, replay);
         outcome
     }
@@ -122,8 +126,7 @@ impl Gpu {
         Ok(allocation)
     }
 
-    fn record(&mut self, fixed: &Fixed) -> Result<Replay> {
-        let lowered = lower::lower(fixed, self.cuda, self.device.card)?;
+    fn record(&mut self, lowered: Lowered) -> Result<Replay> {
         self.device.load(&lowered.launches)?;
         let mut weights = HashMap::new();
         for memory in lowered.launches.iter().flat_map(|launch| launch.memories()) {

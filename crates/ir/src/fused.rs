@@ -12,6 +12,7 @@ pub enum Ending {
     PerToken,
     Rotated,
     Symmetric,
+    Fp8,
     /// With one scale and one zero point.
     Static(DType),
     Dynamic,
@@ -23,6 +24,7 @@ impl Ending {
             Self::PerToken => Op::QuantizeTokens,
             Self::Rotated => Op::QuantizeRotated,
             Self::Symmetric => Op::QuantizeSymmetric,
+            Self::Fp8 => Op::QuantizeFp8,
             Self::Static(dtype) => Op::Quantize(dtype),
             Self::Dynamic => Op::DynamicQuantize,
         }

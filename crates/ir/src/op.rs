@@ -74,6 +74,8 @@ pub enum Op {
     QuantizeRotated,
     /// \[x, smoothing?]: `x * smoothing` to signed codes from -127 to 127, with only a scale.
     QuantizeSymmetric,
+    /// \[x] to e4m3 codes, and for each token the scale that takes its largest magnitude to the largest code.
+    QuantizeFp8,
     /// \[condition, captures...]. The bodies for true and for false each take the captures.
     #[serde(skip)]
     If(Bodies),
@@ -178,7 +180,7 @@ impl Op {
             Self::Concat(_) | Self::If(_) | Self::Loop { .. } | Self::Foreign(_) => return None,
             Self::Input(_) | Self::Constant(_) | Self::Sizes(_) => 0,
             Self::Shape | Self::Cast(_) | Self::Transpose(_) | Self::Reduce { .. } => 1,
-            Self::Softmax | Self::Pool { .. } | Self::DynamicQuantize | Self::Unary(_) => 1,
+            Self::Softmax | Self::Pool { .. } | Self::DynamicQuantize | Self::QuantizeFp8 | Self::Unary(_) => 1,
             Self::Reshape | Self::Expand | Self::Gather(_) | Self::Matmul | Self::Binary(_) => 2,
             Self::QuantizeTokens | Self::QuantizeRotated | Self::QuantizeSymmetric => 2,
             Self::Range | Self::Where | Self::Slice { .. } | Self::Normalize { .. } => 3,

@@ -37,7 +37,7 @@ impl Graph {
             Op::Reduce { axes: reduced, .. } if reduced.start >= 2 => axes[0] = Some(1),
             _ if inner == 0 => return None,
             Op::Softmax | Op::Normalize { .. } => align(&[0], inner),
-            Op::QuantizeTokens | Op::QuantizeRotated | Op::QuantizeSymmetric => align(&[0], inner),
+            Op::QuantizeTokens | Op::QuantizeRotated | Op::QuantizeSymmetric | Op::QuantizeFp8 => align(&[0], inner),
             Op::Norm(_) | Op::TwinNorm(_) => align(&[0, 1, 2], inner),
             Op::Matmul if shapes[1].len() == 2 => align(&[0], inner),
             Op::Linear(how) if how.form == Form::Blocks => {

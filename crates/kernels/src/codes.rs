@@ -63,6 +63,16 @@ pub fn encode(isa: Isa, row: &[f32], Affine { scale, code }: Affine, codes: &mut
     }))
 }
 
+/// Codes a token in e4m3, and gives the scale that takes its largest magnitude to the largest code.
+pub fn encode_token(isa: Isa, row: &[f32], codes: &mut [u8]) -> f32 {
+    // Bits order by magnitude, and rank NaN above all.
+    let largest =
+        dispatch!(isa, |_simd| row.iter().map(|value| value.abs().to_bits()).max().map_or(0.0, f32::from_bits));
+    let scale = (largest / Minifloat::E4M3FN.largest).clamp(f32::MIN_POSITIVE, f32::INFINITY);
+    encode(isa, row, Affine { scale, code: DType::E4M3.into() }, codes);
+    scale
+}
+
 pub fn decode(isa: Isa, codes: &[u8], Affine { scale, code }: Affine, row: &mut [f32]) {
     if code.dtype.is_integer() {
         let flip = if code.dtype == DType::I8 { 0x80 } else { 0 };

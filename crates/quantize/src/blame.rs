@@ -54,6 +54,24 @@ pub fn kernels_of(
     })
 }
 
+/// What made the codes that a layer reads, with its smoothing or its fixed scale.
+fn quantizer_of(compiled: &Graph, layer: NodeId) -> Result<(Op, Option<Tensor>)> {
+    let operands = compiled.operands(layer);
+    let scales = operands[4].context("its codes have no scale")?;
+    if operands[0].is_some_and(|codes| compiled[codes].dtype == DType::E4M3) {
+        let fixed = compiled.constant(scales).filter(|scale| scale.count() == 1).cloned();
+        return Ok((if fixed.is_some() { Op::Quantize(DType::E4M3) } else { Op::QuantizeFp8 }, fixed));
+    }
+    // The scales come straight from the quantizer, whose last operand is its smoothing, or from a choice of its tokens.
+    let mut source = scales.node;
+    if matches!(compiled[source].op, Op::Gather(_) | Op::Slice { .. }) {
+        source = compiled.operands(source)[0].context("it chooses from nothing")?.node;
+    }
+    let op = compiled[source].op.ending().map_or(compiled[source].op.clone(), |ending| ending.op());
+    let smoothing = compiled.operands(source).last().copied().flatten().and_then(|value| compiled.constant(value));
+    Ok((if op == Op::QuantizeRotated { op } else { Op::QuantizeTokens }, smoothing.cloned()))
+}
+
 fn graft(
     builder: &mut Builder,
     compiled: &Graph,
@@ -84,17 +102,8 @@ fn graft(
             (float.clone(), tables.flat_map(|table| [table, table + 2, table + 3]).collect())
         }
         (Op::Linear(own), Op::Linear(how)) if is_coded(0) && operands[4].is_none() && own.form != Form::Blocks => {
-            // The scales come straight from the quantizer, whose last operand is its smoothing.
-            let mut source = theirs[4].context("its codes have no scale")?.node;
-            if matches!(compiled[source].op, Op::Gather(_) | Op::Slice { .. }) {
-                // Or from a choice of its tokens.
-                source = compiled.operands(source)[0].context("it chooses from nothing")?.node;
-            }
-            let op = compiled[source].op.ending().map_or(compiled[source].op.clone(), |ending| ending.op());
-            let quantizer = matches!(op, Op::QuantizeTokens | Op::QuantizeRotated).then_some(op);
-            let smoothing =
-                copy(builder, compiled.operands(source).last().copied().flatten().filter(|_| quantizer.is_some()))?;
-            let tokens = activations(builder, operands[0].context("it has no input")?, own.form, quantizer, smoothing)?;
+            let (quantizer, factors) = quantizer_of(compiled, twin)?;
+            let tokens = activations(builder, operands[0].context("it has no input")?, own.form, quantizer, factors)?;
             [0, 4, 5].into_iter().zip(tokens).for_each(|(position, value)| operands[position] = Some(value));
             (Op::Linear(Linear { form: how.form, ..own.clone() }), vec![1, 6, 7])
         }

@@ -6,6 +6,7 @@
 
 mod attention;
 pub mod blame;
+mod bounds;
 mod budget;
 mod calibration;
 mod coding;

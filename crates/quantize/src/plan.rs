@@ -2,11 +2,11 @@
 
 use crate::attention::float_attention;
 use crate::units::{Layer, smallest_table, tables, units};
-use crate::{fitted, weights};
+use crate::{bounds, fitted, weights};
 use anyhow::{Context, Result};
 use qfuse_ir::fused::{Attention, Form, Linear};
-use qfuse_ir::{Binary, BlockFormat, Builder, DType, Engine, Graph, Minifloat, NodeId, Op, Products, Reduction};
-use qfuse_ir::{NIBBLE_GROUP, ROTATION_BLOCK, Tensor, Unary, Value, Values};
+use qfuse_ir::{BlockFormat, Builder, DType, Engine, Graph, NodeId, Op, Products};
+use qfuse_ir::{NIBBLE_GROUP, ROTATION_BLOCK, Tensor, Value, Values};
 use std::{cell::RefCell, collections::HashMap};
 
 /// Fitting takes time in the square of the depth, and gains most in the first layers of an image model.
@@ -149,13 +149,14 @@ impl<'a> Plan<'a> {
                 Precision::Fp8 => weights::by_column(&floats, DType::E4M3),
             }
         })?;
-        let smoothing = coding.smoothing.map(|smoothing| builder.tensor(smoothing)).transpose()?;
-        let quantizer = match (precision, coding.rotates) {
-            (Precision::Fp8, _) => None,
-            (_, true) => Some(Op::QuantizeRotated),
-            (_, false) => Some(Op::QuantizeTokens),
+        let may_fix = precision == Precision::Fp8 && layer.form == Form::Matrix;
+        let (quantizer, factors) = match may_fix.then(|| bounds::fixed_scale(self.graph, layer.input)).flatten() {
+            Some(scale) => (Op::Quantize(DType::E4M3), Some(Tensor::scalar(scale))),
+            None if precision == Precision::Fp8 => (Op::QuantizeFp8, None),
+            None if coding.rotates => (Op::QuantizeRotated, coding.smoothing),
+            None => (Op::QuantizeTokens, coding.smoothing),
         };
-        let tokens = activations(builder, operands[0].context("it has no input")?, layer.form, quantizer, smoothing)?;
+        let tokens = activations(builder, operands[0].context("it has no input")?, layer.form, quantizer, factors)?;
         for (positions, values) in [([0, 4, 5], &tokens), ([1, 6, 7], &coded)] {
             positions.into_iter().zip(values).for_each(|(position, &value)| operands[position] = Some(value));
         }
@@ -195,13 +196,13 @@ impl<'a> Plan<'a> {
     }
 }
 
-/// Codes, scales and any zero points of a layer's input, by `quantizer`, or in e4m3 without one.
+/// Codes, scales and any zero points of a layer's input. `factors` are the quantizer's smoothing, or its fixed scale.
 pub(crate) fn activations(
     builder: &mut Builder,
     x: Value,
     form: Form,
-    quantizer: Option<Op>,
-    smoothing: Option<Value>,
+    quantizer: Op,
+    factors: Option<Tensor>,
 ) -> Result<Values> {
     let (origin, mut tokens) = (std::mem::take(&mut builder.origin), x);
     if let Form::Convolution(_) = form {
@@ -212,16 +213,10 @@ pub(crate) fn activations(
             std::iter::once(0..1).chain(std::iter::repeat_n(0..0, rank - 2)).chain(std::iter::once(1..rank)),
         )?;
     }
-    let mut coded = match quantizer {
-        Some(op) => builder.add(op, &[Some(tokens), smoothing])?,
-        None => {
-            let sizes = builder.unary(Unary::Abs, tokens)?;
-            let largest = builder.reduce(Reduction::Max, sizes, 1)?;
-            let scale = builder.with_number(Binary::Div, largest, Minifloat::E4M3FN.largest)?;
-            let scale = builder.with_number(Binary::Max, scale, f32::MIN_POSITIVE)?;
-            [builder.apply(Op::Quantize(DType::E4M3), &[tokens, scale])?, scale].into_iter().collect()
-        }
-    };
+    let factors = factors.map(|factors| builder.tensor(factors)).transpose()?;
+    let fixed_scale = factors.filter(|_| matches!(quantizer, Op::Quantize(_)));
+    let mut coded = builder.add(quantizer, &[Some(tokens)].into_iter().chain(factors.map(Some)).collect::<Vec<_>>())?;
+    coded.extend(fixed_scale);
     if tokens != x {
         let shape = builder.apply(Op::Shape, &[x])?;
         coded[0] = builder.apply(Op::Reshape, &[coded[0], shape])?;

@@ -31,6 +31,8 @@ pub(super) struct Heads<'a> {
     /// `[.., 1 or queries, keys]`
     pub mask: Option<Array>,
     pub out: Array,
+    /// What the result is multiplied by, where `out` holds its codes.
+    pub code_gain: f32,
 }
 
 impl Heads<'_> {
@@ -40,7 +42,7 @@ impl Heads<'_> {
 
     /// Adds what both kernels need. `arrays` are the queries, keys and values, and anything else with two last axes.
     pub fn describe(&self, launch: Launch, arrays: &[(&str, Option<&Array>)], visits: Option<&Array>) -> Launch {
-        let Self { how, operands: [q, k, v], mask, out } = self;
+        let Self { how, operands: [q, k, v], mask, out, code_gain } = self;
         let shared = [("mask", mask.as_ref()), ("visits", visits), ("out", Some(out))];
         // The heads of a group are one more axis.
         let (batch, group) = (out.leading(2), how.views[1].group.max(how.views[2].group));
@@ -80,6 +82,7 @@ impl Heads<'_> {
             .int("visits_stride", visits.map_or(0, |visits| visits.stride(2)))
             .int("out_stride", out.stride(2))
             .float("scale", how.scale.0)
+            .float("code_gain", *code_gain)
     }
 }
 
@@ -125,7 +128,8 @@ impl Tiling {
 
 impl Lowering<'_> {
     pub(super) fn attention(&mut self, how: &Attention) -> Result<()> {
-        let (mut how, result) = (how.clone(), self.result(0)?);
+        let (mut how, written) = (how.clone(), self.written()?);
+        let result = &written.array;
         let mut operands = [0, 1, 2].map(|index| viewed(&self.operand(index), &how.views[index]));
         operands[1] = operands[1].transposed();
         let out = match how.merge_heads {
@@ -153,9 +157,9 @@ impl Lowering<'_> {
             self.dense(&mask.broadcast(&[mask.leading(2), &[queries, keys]].concat()), mask.dtype)
         };
         let mask = mask.map(whole_rows).transpose()?;
-        let heads = Heads { how: &how, operands, mask, out };
+        let heads = Heads { how: &how, operands, mask, out, code_gain: written.code_gain.unwrap_or(1.0) };
         if self.suits_hopper(&heads) { self.hopper_attention(&heads) } else { self.portable_attention(&heads) }?;
-        how.ending.map_or(Ok(()), |ending| self.end(ending, &result, [8, 1]))
+        self.finish(&written)
     }
 
     /// For each tile of queries, the list of the tiles of keys that it must visit.
@@ -258,7 +262,7 @@ impl Lowering<'_> {
                 (array.shape[0], array.strides[0], array.shape[2]) = (starts.count() - 1, 0, sequences.tokens);
             }
         }
-        let heads = &Heads { how, operands, mask: heads.mask.clone(), out };
+        let heads = &Heads { how, operands, mask: heads.mask.clone(), out, code_gain: heads.code_gain };
         let [q, k, v] = &heads.operands;
         let widths = [k.size(1), v.size(1)].map(|width| width.next_multiple_of(16));
         let Tiling { warps, slabs, keys, buffers } = Tiling::new(heads, dtype, widths, self.card.multiprocessors);

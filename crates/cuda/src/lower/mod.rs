@@ -136,9 +136,11 @@ impl Lowering<'_> {
             }
             Op::Quantize(_) | Op::Dequantize => self.elementwise(op)?,
             Op::Reduce { reduction, axes } => self.reduction(*reduction, axes.clone())?,
-            Op::DynamicQuantize | Op::QuantizeTokens | Op::QuantizeRotated | Op::QuantizeSymmetric => {
-                self.quantizer(op)?
-            }
+            Op::DynamicQuantize
+            | Op::QuantizeTokens
+            | Op::QuantizeRotated
+            | Op::QuantizeSymmetric
+            | Op::QuantizeFp8 => self.quantizer(op)?,
             Op::Softmax | Op::Normalize { .. } | Op::Lookup | Op::Norm(_) | Op::Embed(_) | Op::TwinNorm(_) => {
                 self.rows(op)?
             }
@@ -200,9 +202,11 @@ impl Lowering<'_> {
     }
 
     fn wanted_result(&mut self, result: usize) -> Result<Option<Array>> {
-        let value = self.value(result);
-        let is_read = self.is_output(value) || self.readers(value).next().is_some();
-        is_read.then(|| self.result(result)).transpose()
+        self.is_read(self.value(result)).then(|| self.result(result)).transpose()
+    }
+
+    fn is_read(&self, value: Value) -> bool {
+        self.is_output(value) || self.readers(value).next().is_some()
     }
 
     /// Whether something other than a node reads a value: the caller, or an attention whose tokens are packed.

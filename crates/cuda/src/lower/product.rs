@@ -6,7 +6,7 @@ use crate::array::{ALIGNMENT, Array, Memory};
 use crate::launch::Launch;
 use crate::weights::{Matrix, Weight};
 use anyhow::{Context, Result};
-use qfuse_ir::fused::{Ending, Form, Linear};
+use qfuse_ir::fused::{Form, Linear};
 use qfuse_ir::window::{Slide, Window};
 use qfuse_ir::{DType, Op, Reduction, Unary};
 
@@ -89,7 +89,8 @@ impl Lowering<'_> {
             _ => float,
         });
 
-        let out = self.result(0)?;
+        let written = self.written()?;
+        let out = written.array.clone();
         let (row_scales, rows_per_scale) = self.by_row(row_scales, out.leading(1))?;
         let (row_zeros, rows_per_zero) = self.by_row(row_zeros, out.leading(1))?;
         let batch = if w.rank() > 2 { out.leading(2) } else { &[] };
@@ -128,7 +129,7 @@ impl Lowering<'_> {
         let row_sums = column_zeros.is_some().then(|| self.sums_of(&a)).transpose()?;
 
         // Only qfuse's own rounding sees the floats under its endings.
-        let is_coarse = out.dtype == DType::BF16 && matches!(how.ending, Some(Ending::PerToken | Ending::Rotated));
+        let is_coarse = matches!(out.dtype, DType::BF16 | DType::E4M3) && self.has_own_ending(self.node);
         let name = |activation: Option<Unary>| match activation {
             Some(Unary::Gelu) if is_coarse => function("coarse-gelu"),
             Some(Unary::GeluTanh) => function("fast-gelu-tanh"),
@@ -163,8 +164,9 @@ impl Lowering<'_> {
             .int("columns", w.size(2))
             .int("depth", a.size(1))
             .int("rows_per_scale", rows_per_scale)
-            .int("rows_per_zero", rows_per_zero);
+            .int("rows_per_zero", rows_per_zero)
+            .float("code_gain", written.code_gain.unwrap_or(1.0));
         self.push(launch);
-        how.ending.map_or(Ok(()), |ending| self.end(ending, out, [8, 1]))
+        self.finish(&written)
     }
 }

@@ -39,6 +39,19 @@ struct Rows {
     given: [Option<Array>; 2],
 }
 
+/// What the kernel of a product or an attention writes.
+pub(super) struct Written {
+    pub array: Array,
+    /// What floats are multiplied by, where it writes their codes.
+    pub code_gain: Option<f32>,
+}
+
+/// The inverse of an e4m3 scale that is a constant power of two. Multiplying by it is exactly dividing by the scale.
+fn exact_gain(ending: Option<Ending>, scale: Option<&Array>) -> Option<f32> {
+    let scale = scale.filter(|_| ending == Some(Ending::Static(DType::E4M3)))?.tensor()?.values::<f32>()?[0];
+    (scale > 0.0 && scale.to_bits() << 9 == 0).then(|| scale.recip()).filter(|gain| gain.is_normal())
+}
+
 /// How a row is spread over threads.
 struct Spread {
     lanes: usize,
@@ -108,7 +121,7 @@ impl Lowering<'_> {
     }
 
     pub(super) fn quantizer(&mut self, op: &Op) -> Result<()> {
-        let endings = [Ending::PerToken, Ending::Rotated, Ending::Symmetric];
+        let endings = [Ending::PerToken, Ending::Rotated, Ending::Symmetric, Ending::Fp8];
         let ending = endings.into_iter().find(|ending| ending.op() == *op).unwrap_or(Ending::Dynamic);
         self.end(ending, &self.operand(0), [1, 0])
     }
@@ -122,15 +135,29 @@ impl Lowering<'_> {
         }
         (rows.branches[0].smoothing, rows.branches[0].scales) =
             (self.optional(operand), Some(self.result(result + 1)?));
-        rows.zeros = (ending != Ending::Symmetric).then(|| self.result(result + 2)).transpose()?;
+        rows.zeros =
+            (!matches!(ending, Ending::Symmetric | Ending::Fp8)).then(|| self.result(result + 2)).transpose()?;
         Ok(())
     }
 
+    /// For a product or an attention. Codes that need nothing from the rest of their row take the place of the floats.
+    pub(super) fn written(&mut self) -> Result<Written> {
+        let code_gain = exact_gain(self.graph[self.node].op.ending(), self.optional(8).as_ref())
+            .filter(|_| !self.is_read(self.value(0)));
+        Ok(Written { array: self.result(usize::from(code_gain.is_some()))?, code_gain })
+    }
+
+    /// Follows that kernel with its ending, if one is left to do.
+    pub(super) fn finish(&mut self, Written { array, code_gain }: &Written) -> Result<()> {
+        let ending = self.graph[self.node].op.ending().filter(|_| code_gain.is_none());
+        ending.map_or(Ok(()), |ending| self.end(ending, array, [8, 1]))
+    }
+
     /// Quantizes floats that are all there.
-    pub(super) fn end(&mut self, ending: Ending, x: &Array, first: [usize; 2]) -> Result<()> {
+    fn end(&mut self, ending: Ending, x: &Array, first: [usize; 2]) -> Result<()> {
         let mut rows = Rows { terms: vec![[Some(x.clone()), None, None, None]], ..Rows::default() };
         self.add_ending(&mut rows, ending, first)?;
-        let is_plain = ending == Ending::PerToken && rows.branches[0].smoothing.is_none();
+        let is_plain = matches!(ending, Ending::PerToken | Ending::Fp8) && rows.branches[0].smoothing.is_none();
         match ending {
             Ending::Dynamic => self.long_rows(&x.reshaped(&[x.count()]), &rows, true),
             _ if is_plain && x.size(1) > MOST_LANES * MOST_PIECES * PIECE => self.long_rows(x, &rows, false),
@@ -201,10 +228,14 @@ impl Lowering<'_> {
         let spill = spills.then(|| self.scratch(DType::F32, &[copies, count, pieces * lanes * PIECE])).transpose()?;
         let mut columns =
             rows.branches.iter().flat_map(|branch| [&branch.weight, &branch.shift, &branch.smoothing]).flatten();
-        let ending = how.ending.map_or("None".into(), |ending| format!("{ending:?}"));
+        let ending = match how.ending {
+            Some(Ending::Static(_)) => "Static".into(),
+            Some(ending) => format!("{ending:?}"),
+            None => "None".into(),
+        };
         let mut launch = Launch::new("rows", count.div_ceil(threads / lanes), threads)
             .define("KIND", format_args!("{:?}", how.kind))
-            .define("ENDING", ending.split('(').next().unwrap_or_default())
+            .define("ENDING", ending)
             .alias("Sum", how.sum)
             .alias("Rounding", how.rounding)
             .constant("THREADS", threads)

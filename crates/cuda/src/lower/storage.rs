@@ -9,10 +9,6 @@ use qfuse_ir::{NodeId, NormKind, Op, Products, Value};
 /// A norm's result is kept in f16 if it cannot exceed the first, and its largest weight is not below the second.
 const F16_RANGE: [f64; 2] = [6e4, 1e-2];
 
-fn is_own(ending: Option<Ending>) -> bool {
-    matches!(ending, Some(Ending::PerToken | Ending::Rotated))
-}
-
 impl Lowering<'_> {
     pub(super) fn storage(&self, value: Value) -> DType {
         let (op, dtype) = (&self.graph[value.node].op, self.graph[value].dtype);
@@ -26,7 +22,8 @@ impl Lowering<'_> {
         if let Some(half) = [F16, BF16].into_iter().find(|&half| is_cast_to(half)) {
             return half;
         }
-        let ends_inexactly = op.ending().is_none() || is_own(op.ending());
+        let has_own_ending = self.has_own_ending(value.node);
+        let ends_inexactly = op.ending().is_none() || has_own_ending;
         if value.result > 0 || !ends_inexactly || !all_readers(&|reader, position| self.tolerates(reader, position)) {
             return F32;
         }
@@ -35,31 +32,49 @@ impl Lowering<'_> {
             // A residual stream gathers many roundings.
             _ if has_residual => F32,
             Op::Linear(_) if self.multiplies_own_codes(value.node) => BF16,
-            Op::Attention(how) if how.products == Products::Int8 || is_own(how.ending) => BF16,
+            Op::Attention(how) if how.products == Products::Int8 || has_own_ending => BF16,
             Op::Linear(_) | Op::Attention(_) | Op::Norm(_) | Op::Embed(_) | Op::Normalize { .. } if self.cuda.f16 => {
                 F16
             }
-            Op::Norm(how) | Op::Embed(how) if is_own(how.ending) && self.fits_f16(value, how) => F16,
+            Op::Norm(how) | Op::Embed(how) if has_own_ending && self.fits_f16(value, how) => F16,
             _ => F32,
         }
     }
 
     fn tolerates(&self, reader: &Op, position: usize) -> bool {
         match reader {
-            Op::Attention(how) => position < 3 && (how.products == Products::Int8 || self.cuda.f16),
+            Op::Attention(how) => {
+                position < 3 && (matches!(how.products, Products::Int8 | Products::Blocks { .. }) || self.cuda.f16)
+            }
             Op::Norm(how) | Op::Embed(how) => how.kind != NormKind::Softmax,
             Op::Linear(_) => self.cuda.f16,
-            Op::QuantizeTokens | Op::QuantizeRotated | Op::Heads(_) => position == 0,
+            Op::QuantizeTokens | Op::QuantizeRotated | Op::QuantizeFp8 | Op::Heads(_) => position == 0,
             _ => false,
         }
     }
 
-    /// Whether a layer's input was quantized by qfuse, and not as some file prescribes.
-    pub(super) fn multiplies_own_codes(&self, layer: NodeId) -> bool {
-        self.graph.operands(layer)[4].is_some_and(|scales| {
-            let op = &self.graph[scales.node].op;
-            is_own(op.ending()) || matches!(op, Op::QuantizeTokens | Op::QuantizeRotated)
-        })
+    /// Whether a node ends in a quantizer that qfuse chose, and not one that some file prescribes.
+    pub(super) fn has_own_ending(&self, node: NodeId) -> bool {
+        match self.graph[node].op.ending() {
+            Some(Ending::PerToken | Ending::Rotated | Ending::Fp8) => true,
+            Some(Ending::Static(DType::E4M3)) => self.graph.results(node).last().is_some_and(|&codes| {
+                !self.is_output(codes) && self.readers(codes).all(|(reader, _)| self.multiplies_own_codes(reader))
+            }),
+            _ => false,
+        }
+    }
+
+    /// Whether a node is a layer whose input qfuse quantized. No other layer multiplies e4m3 codes.
+    fn multiplies_own_codes(&self, node: NodeId) -> bool {
+        let (Op::Linear(_), [Some(codes), _, _, _, Some(scales), ..]) =
+            (&self.graph[node].op, &self.graph.operands(node)[..])
+        else {
+            return false;
+        };
+        let quantizer = &self.graph[scales.node].op;
+        self.graph[*codes].dtype == DType::E4M3
+            || matches!(quantizer, Op::QuantizeTokens | Op::QuantizeRotated)
+            || matches!(quantizer.ending(), Some(Ending::PerToken | Ending::Rotated))
     }
 
     /// No element of a normalised row exceeds the root of its width.

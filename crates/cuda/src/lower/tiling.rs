@@ -124,11 +124,10 @@ impl Lowering<'_> {
             .map("a", &matrix(a), [m, tile_k])
             .map("w", &matrix(w), [n / pairs, tile_k]);
         launch.cluster = pairs * splits;
-        // Where it is not used, any map will do.
         if staged {
             launch.map("out_map", &out.reshaped(&[rows, columns]), [16, chunk])
         } else {
-            launch.map("out_map", &matrix(a), [m, tile_k])
+            launch.unused_map("out_map")
         }
     }
 }

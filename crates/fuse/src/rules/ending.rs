@@ -27,6 +27,7 @@ fn endings(name: &'static str, producers: &[(&str, usize)], floats: &str) -> Vec
             (format!("(quantize-tokens {x} ?first)"), Some(Ending::PerToken)),
             (format!("(quantize-rotated {x} ?first)"), Some(Ending::Rotated)),
             (format!("(quantize-symmetric {x} ?first)"), Some(Ending::Symmetric)),
+            (format!("(quantize-fp8 {x})"), Some(Ending::Fp8)),
             (format!("(dynamic-quantize {x})"), Some(Ending::Dynamic)),
             (format!("(quantize ?to {x} ?first ?second)"), None),
         ];

@@ -148,6 +148,7 @@ pub(super) fn dtypes(op: &Op, operands: &[Option<DType>]) -> Result<Vec<DType>> 
             return of.exactly(0, F32).and(of.optional(1..operands.len(), F32)).and(Ok(vec![U8, F32, U8]));
         }
         Op::QuantizeSymmetric => return of.exactly(0, F32).and(of.optional([1], F32)).and(Ok(vec![I8, F32])),
+        Op::QuantizeFp8 => return of.exactly(0, F32).and(Ok(vec![DType::E4M3, F32])),
         Op::If(bodies) => {
             of.exactly(0, Bool)?;
             let [then, otherwise] = &bodies.0.iter().map(signature).collect_vec()[..] else {

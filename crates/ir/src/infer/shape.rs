@@ -202,6 +202,7 @@ pub fn shapes(op: &Op, operands: &[Option<Known>]) -> Result<Option<Shapes>> {
             shape
         }
         Op::DynamicQuantize => return Ok(Some(smallvec![x.into(), Shape::new(), Shape::new()])),
+        Op::QuantizeFp8 => return Ok(Some(smallvec![x.into(), joined(split_last(x)?.1, [&ONE])])),
         Op::QuantizeTokens | Op::QuantizeRotated | Op::QuantizeSymmetric => {
             let (width, tokens) = split_last(x)?;
             per_column(operands[1], width, "the smoothing")?;

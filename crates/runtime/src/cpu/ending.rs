@@ -40,6 +40,7 @@ pub(super) trait Producer: Sync {
 enum Quantizer<'a> {
     PerToken(Mixing<'a>),
     Symmetric { smoothing: Option<&'a [f32]> },
+    Fp8,
     Coded(Affine),
 }
 
@@ -55,6 +56,7 @@ impl<'a> Quantizer<'a> {
                 Some(Self::PerToken(Mixing { smoothing: floats(), rotates: ending == Ending::Rotated }))
             }
             Ending::Symmetric => Some(Self::Symmetric { smoothing: floats() }),
+            Ending::Fp8 => Some(Self::Fp8),
             Ending::Static(dtype) => {
                 let zero = operands[1].map_or(0, |zero| integer_at(zero, 0) as i32);
                 Some(Self::Coded(Affine { scale: floats()?[0], code: Code { dtype, zero } }))
@@ -99,6 +101,11 @@ impl<'a> Quantizer<'a> {
                     (codes, scales.rows_mut(rows)),
                     traffic,
                 );
+            }
+            (Self::Fp8, (Some(scales), _)) => {
+                for (index, row) in rows.enumerate() {
+                    scales.row(row)[0] = codes::encode_token(isa, values.row(index), codes.row(index));
+                }
             }
             (Self::Coded(coding), _) => {
                 (0..values.rows).for_each(|row| codes::encode(isa, values.row(row), coding, codes.row(row)))
@@ -210,6 +217,7 @@ pub(super) fn produce<P: Producer>(
         None => (0, 0),
         Some(Ending::PerToken | Ending::Rotated) => (1, 3),
         Some(Ending::Symmetric) => (1, 2),
+        Some(Ending::Fp8) => (0, 2),
         Some(Ending::Static(_)) => (2, 1),
         Some(Ending::Dynamic) => (0, 3),
     };

@@ -146,6 +146,7 @@ pub(crate) fn execute(op: &Op, call: &Call, results: &mut [Output], staging: &mu
         Op::QuantizeTokens => ending::alone(call, Ending::PerToken, results),
         Op::QuantizeRotated => ending::alone(call, Ending::Rotated, results),
         Op::QuantizeSymmetric => ending::alone(call, Ending::Symmetric, results),
+        Op::QuantizeFp8 => ending::alone(call, Ending::Fp8, results),
         Op::TwinNorm(how) => norm::twin(how, call, results)?,
         Op::Softmax => norm::softmax(call, out),
         Op::Normalize { .. } | Op::Norm(_) | Op::Embed(_) | Op::Lookup => norm::rows(op, call, results, staging)?,
