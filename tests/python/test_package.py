@@ -59,3 +59,9 @@ def test_arrays_as_people_save_them(tmp_path):
     ]:
         done = run(tmp_path, *inputs)
         assert done.returncode == 1 and message in done.stderr
+
+
+def test_the_command_times_the_onnxruntime_that_is_installed_with_it():
+    arguments = ["bench", ENCODER, "--against", "onnxruntime", "--format", "json"]
+    done = subprocess.run([COMMAND, *arguments], env={}, capture_output=True, check=True)
+    assert json.loads(done.stdout)["variants"][0]["name"] == f"onnxruntime {metadata.version('onnxruntime')}"

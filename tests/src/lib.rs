@@ -44,11 +44,17 @@ pub fn run(graph: &Graph, cpu: Cpu, feed: &Feed) -> Feed {
 }
 
 /// The lowest signal-to-noise ratio of any output, in decibels. Names, types and shapes must be equal.
+/// Values that are equal, or both NaN, add no noise. It shares no code with the measure that it is used to test.
 pub fn agreement(got: &Feed, wanted: &Feed) -> f64 {
     assert_eq!(format!("{got:?}"), format!("{wanted:?}"));
-    let ratios =
-        got.iter().zip(wanted).map(|((_, got), (_, wanted))| qfuse::bench::snr_db(&got.to_f64(), &wanted.to_f64()));
-    ratios.map(|ratio| if ratio.is_nan() { f64::NEG_INFINITY } else { ratio }).fold(f64::INFINITY, f64::min)
+    let decibels = |((_, got), (_, wanted)): (&(_, Tensor), &(_, Tensor))| {
+        let (got, wanted) = (got.to_f64(), wanted.to_f64());
+        let differing = got.iter().zip(&wanted).filter(|(a, b)| a != b && !(a.is_nan() && b.is_nan()));
+        let noise: f64 = differing.map(|(a, b)| (a - b).powi(2)).sum();
+        let signal: f64 = wanted.iter().filter(|value| value.is_finite()).map(|value| value * value).sum();
+        if noise == 0.0 { f64::INFINITY } else { (10.0 * (signal / noise).log10()).max(f64::NEG_INFINITY) }
+    };
+    got.iter().zip(wanted).map(decibels).fold(f64::INFINITY, f64::min)
 }
 
 /// The message of a refusal.

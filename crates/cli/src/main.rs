@@ -1,9 +1,14 @@
+mod bench;
+mod options;
+mod report;
+
 use anyhow::{Context, Result};
-use clap::{Args, Parser};
+use clap::Parser;
+use options::{OptionArgs, Source};
 use qfuse::verify::{Limits, verify};
-use qfuse::{Attention, Machine, Options, Padding, Pooling, Quantize, TextOptions};
-use qfuse::{bench::bench, qf, refuse_overwriting, report::Report};
-use qfuse_runner::{BenchArgs, Format, MachineArgs, ReportArgs, RunArgs, ServeArgs, one_of, print};
+use qfuse::{Options, diff::diff, qf, report::Report};
+use qfuse_runner::{Format, InputArgs, RunArgs, ServeArgs, print};
+use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
@@ -35,12 +40,12 @@ enum Command {
         #[command(flatten)]
         arguments: ServeArgs,
     },
-    /// List the kernels, the rules that made them, and what did not fuse
+    /// Show the kernels, what they replace and save, and what did not fuse. With inputs, also time and error
     Report {
         #[command(flatten)]
         source: Source,
         #[command(flatten)]
-        arguments: ReportArgs,
+        arguments: report::Arguments,
     },
     /// Compare a compiled model with the float one on real inputs
     Verify {
@@ -66,85 +71,35 @@ enum Command {
         #[command(flatten)]
         source: Source,
         #[command(flatten)]
-        arguments: BenchArgs,
+        arguments: bench::Arguments,
+    },
+    /// Compare two exports of one model: their interfaces, kernels, times and missed fusions
+    Diff {
+        old: PathBuf,
+        new: PathBuf,
+        #[command(flatten)]
+        inputs: InputArgs,
+        #[arg(long, value_enum, default_value = "text")]
+        format: Format,
+        #[command(flatten)]
+        options: OptionArgs,
     },
 }
 
-#[derive(Args)]
-#[command(next_display_order = 100)]
-struct Source {
-    /// An .onnx file or a compiled .qf
-    model: PathBuf,
-    /// Quantize weights, tables, activations and attention
-    #[arg(long, value_parser = one_of::<Quantize>())]
-    quantize: Option<Quantize>,
-    /// Real inputs, which make quantization more accurate: a folder with one .npz a batch or, with a tokenizer, a .txt or .jsonl file
-    #[arg(long, value_name = "DIR|FILE")]
-    calibration: Option<PathBuf>,
-    /// The least signal-to-noise ratio of any output; `verify` fails below it [default: 22 for int8, 14 for int4, 17 for fp8]
-    #[arg(long, value_name = "DB", allow_negative_numbers = true)]
-    min_snr: Option<f64>,
-    /// Keep nodes whose name or module path contains this glob pattern in float; may be repeated
-    #[arg(long, value_name = "PATTERN", requires = "quantize")]
-    keep_float: Vec<String>,
-    /// The numbers that every attention multiplies [default: float, or what --quantize can afford]
-    #[arg(long, value_parser = one_of::<Attention>())]
-    attention: Option<Attention>,
-    /// Scales for `--attention fp8`, in place of measuring them on --calibration
-    #[arg(long, value_name = "FILE.json")]
-    attention_scales: Option<PathBuf>,
-    /// Run one kernel for each plain operator
-    #[arg(long)]
-    no_fuse: bool,
-    /// Leave out a fusion rule; may be repeated
-    #[arg(long, value_name = "NAME")]
-    disable_rule: Vec<String>,
-    /// Leave out padding tokens even where their rows are an output, and give zeros there
-    #[arg(long, conflicts_with = "keep_padding")]
-    skip_padding: bool,
-    /// Take text, with this tokenizer and the length limit and labels of the files beside it
-    #[arg(long, value_name = "tokenizer.json")]
-    tokenizer: Option<PathBuf>,
-    /// Cut longer texts [default: the tokenizer's limit]
-    #[arg(long, value_name = "N", requires = "tokenizer")]
-    max_tokens: Option<usize>,
-    /// Answer a text with one vector of length 1, where the model gives one for each token
-    #[arg(long, value_parser = one_of::<Pooling>(), requires = "tokenizer")]
-    pooling: Option<Pooling>,
-    #[command(flatten)]
-    machine: MachineArgs,
+/// Where the runners are, and in a virtual environment Python.
+fn own_folder() -> Result<PathBuf> {
+    Ok(std::env::current_exe().context("cannot find this program's own file")?.with_file_name(""))
 }
 
-impl Source {
-    fn options(&self) -> Result<Options> {
-        let Machine { target, f16, cpu } = self.machine.machine()?;
-        let text = |tokenizer| TextOptions { tokenizer, max_tokens: self.max_tokens, pooling: self.pooling };
-        Ok(Options {
-            quantize: self.quantize,
-            calibration: self.calibration.clone().map(Into::into),
-            min_snr: self.min_snr,
-            keep_float: self.keep_float.clone(),
-            attention: self.attention,
-            attention_scales: self.attention_scales.clone(),
-            no_fuse: self.no_fuse,
-            disabled_rules: self.disable_rule.clone(),
-            padding: self.skip_padding.then_some(Padding::Skip).or(self.machine.keep_padding.then_some(Padding::Keep)),
-            text: self.tokenizer.clone().map(text),
-            target,
-            f16,
-            cpu,
-            interrupt: Default::default(),
-        })
-    }
+fn write(path: &Path, text: &str) -> Result<()> {
+    qfuse::write_atomically(path, false, |file| Ok(writeln!(file, "{text}")?))
 }
 
 fn compile(source: &Source, options: &Options, output: &Path, executable: bool) -> Result<()> {
-    let others = [&source.tokenizer, &source.calibration, &source.attention_scales].map(Option::as_deref);
-    refuse_overwriting(output, &others.into_iter().flatten().chain([&*source.model]).collect::<Vec<_>>())?;
+    source.refuse_overwriting(output, &[])?;
     let model = qfuse::load(&source.model, options)?;
     if executable {
-        let own = std::env::current_exe().context("cannot find this program's own file")?;
-        qfuse::save_executable(&model, own.with_file_name(""), output)?;
+        qfuse::save_executable(&model, own_folder()?, output)?;
     } else {
         qf::save(&model, output)?;
     }
@@ -159,25 +114,29 @@ fn compile(source: &Source, options: &Options, output: &Path, executable: bool) 
 }
 
 fn execute(command: Command) -> Result<()> {
-    let (Command::Compile { source, .. }
-    | Command::Run { source, .. }
-    | Command::Serve { source, .. }
-    | Command::Report { source, .. }
-    | Command::Verify { source, .. }
-    | Command::Bench { source, .. }) = &command;
-    let (path, options) = (&source.model, &source.options()?);
-    let load = || qfuse::load(path, options);
+    let (Command::Compile { source: Source { options, .. }, .. }
+    | Command::Run { source: Source { options, .. }, .. }
+    | Command::Serve { source: Source { options, .. }, .. }
+    | Command::Report { source: Source { options, .. }, .. }
+    | Command::Verify { source: Source { options, .. }, .. }
+    | Command::Bench { source: Source { options, .. }, .. }
+    | Command::Diff { options, .. }) = &command;
+    let options = &options.get()?;
+    let load = |source: &Source| qfuse::load(&source.model, options);
     match &command {
-        Command::Compile { output, executable, .. } => compile(source, options, output, *executable),
-        Command::Run { arguments, .. } => arguments.run(path, options.into(), load),
-        Command::Serve { arguments, .. } => arguments.serve(load()?, options.into()),
-        Command::Report { arguments, .. } => arguments.print(&load()?, options.into()),
-        Command::Bench { arguments, .. } => arguments.format.print(&bench(path, &arguments.inputs(), options)?),
-        Command::Verify { reference, input, min_cosine, min_agreement, format, .. } => {
-            let options = Options { min_snr: source.min_snr.filter(|_| source.quantize.is_some()), ..options.clone() };
-            let results = verify(path, reference.as_deref(), input.clone(), &options)?;
+        Command::Compile { source, output, executable } => compile(source, options, output, *executable),
+        Command::Run { source, arguments } => arguments.run(&source.model, options.into(), || load(source)),
+        Command::Serve { source, arguments } => arguments.serve(load(source)?, options.into()),
+        Command::Report { source, arguments } => arguments.report(source, options),
+        Command::Bench { source, arguments } => arguments.bench(source, options),
+        Command::Diff { old, new, inputs, format, .. } => {
+            format.print(&diff(old, new, inputs.is_given().then(|| inputs.get()).as_ref(), options)?)
+        }
+        Command::Verify { source, reference, input, min_cosine, min_agreement, format } => {
+            let budget = Options { min_snr: options.quantize.and(options.min_snr), ..options.clone() };
+            let results = verify(&source.model, reference.as_deref(), input.clone(), &budget)?;
             format.print(&results)?;
-            results.check(Limits { snr_db: source.min_snr, cosine: *min_cosine, agreement: *min_agreement })
+            results.check(Limits { snr_db: options.min_snr, cosine: *min_cosine, agreement: *min_agreement })
         }
     }
 }

@@ -87,6 +87,22 @@ fn bench_compares_four_variants() {
 }
 
 #[test]
+fn pages_charts_and_differences_are_written() {
+    let folder = folder(6);
+    let read = |name: &str| fs::read_to_string(folder.path().join(name)).unwrap();
+    assert_eq!(qfuse(&folder, "report model.onnx -i in.npz -o page.html --require-fused attention,norm,gelu").0, 0);
+    assert!(read("page.html").starts_with("<!doctype html>") && read("page.html").contains("Time, ms"));
+    assert!(qfuse(&folder, "report model.onnx --format html").1.starts_with("<!doctype html>"));
+
+    qfuse(&folder, "compile model.onnx -o old.qf");
+    qfuse(&folder, "compile model.onnx -o new.qf --disable-rule attention");
+    assert_eq!(qfuse(&folder, "bench old.qf -i in.npz --chart chart.svg").0, 0);
+    assert!(read("chart.svg").starts_with("<svg"));
+    let missed = &json(&folder, "diff old.qf new.qf -i in.npz")["newly_missed"][0];
+    assert!(missed["reason"] == "the rule is disabled" && missed["new"] == 3, "{missed}");
+}
+
+#[test]
 fn refusals_name_their_cause_and_lose_nothing() {
     let folder = folder(256);
     let model = fs::read(folder.path().join("model.onnx")).unwrap();
@@ -100,6 +116,12 @@ fn refusals_name_their_cause_and_lose_nothing() {
         ("run model.onnx --input in.npz --output old", 1, "index 256, at position 1, is outside a table of 256"),
         ("run model.onnx --input cut.onnx --output old", 1, "cannot read cut.onnx as an .npz"),
         ("report model.onnx --disable-rule gelato", 1, "no rule 'gelato'"),
+        ("compile model.onnx -o old --disable-rule gelu --require-fused gelu", 1, "fails in 3 places"),
+        ("report model.onnx -i in.npz -o in.npz", 1, "in.npz is also an input"),
+        ("report model.onnx -i in.npz -o old", 1, "index 256"),
+        ("bench model.onnx --chart old", 1, "old must end in .svg"),
+        ("diff model.onnx cut.onnx", 1, "cut.onnx: it is truncated"),
+        ("diff model.onnx model.onnx --dim length=4", 1, "no open axis 'length'"),
         ("report model.onnx --isa mmx", 1, "no instruction set 'mmx'"),
         ("bench model.onnx --dim length=4", 1, "no open axis 'length'; it has 'batch', 'sequence'"),
         ("report model.onnx --quantize int3", 2, "int3"),

@@ -7,15 +7,22 @@ mod cost;
 mod dead_rows;
 mod extract;
 mod language;
+mod leftovers;
 mod misses;
+mod required;
 mod rule;
 mod rules;
 mod stage;
+
+pub use required::Fusion;
 
 use anyhow::{Result, bail};
 use itertools::Itertools;
 use qfuse_ir::{Builder, DEAD_ROWS, Engine, Graph, Miss};
 use rule::Rule;
+
+/// Stands for the rule in a miss that may concern all of them.
+const ANY_RULE: &str = "any";
 
 /// The name of every rule.
 pub fn rule_names() -> Vec<&'static str> {
@@ -47,13 +54,15 @@ impl<'a> Fuser<'a> {
 
     /// Finds the norms, attentions and linear layers, which the quantizer needs to see.
     pub fn recognise(&mut self, graph: &Graph) -> Result<Graph> {
-        rules::recognising().into_iter().try_fold(graph.clone(), |graph, rules| self.stage(&graph, rules))
+        let graph =
+            rules::recognising().into_iter().try_fold(graph.clone(), |graph, rules| self.stage(&graph, rules))?;
+        self.misses.extend(leftovers::find(&graph, &self.misses, self.disabled));
+        Ok(graph)
     }
 
     /// Fuses quantizers into what feeds them, chains what is left of element-wise work, and drops dead rows.
     pub fn finish(&mut self, graph: &Graph) -> Result<Graph> {
         let graph = rules::finishing().into_iter().try_fold(graph.clone(), |graph, rules| self.stage(&graph, rules))?;
-        self.misses.extend(misses::leftovers(&graph, &self.misses));
         if self.disabled.iter().any(|name| name == DEAD_ROWS) {
             Ok(graph)
         } else {
@@ -61,8 +70,8 @@ impl<'a> Fuser<'a> {
         }
     }
 
-    pub fn into_misses(self) -> Vec<Miss> {
-        self.misses
+    pub fn misses(&self) -> &[Miss] {
+        &self.misses
     }
 
     fn stage(&mut self, graph: &Graph, mut rules: Vec<Rule>) -> Result<Graph> {

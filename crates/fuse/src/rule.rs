@@ -90,7 +90,7 @@ pub(crate) struct Match<'a> {
     /// Classes that it built, whose new terms pay only if all of them are chosen.
     pub together: Vec<Id>,
     /// Why the rule does not hold here, if a user could act on that.
-    pub objection: Option<&'static str>,
+    pub objection: Option<String>,
 }
 
 impl<'a> Match<'a> {
@@ -173,9 +173,9 @@ impl<'a> Match<'a> {
         self.number(of).is_some_and(|number| (number - value).abs() <= 1e-6 * value.abs())
     }
 
-    /// Like [`require`], with a reason for the report.
-    pub fn demand(&mut self, holds: bool, otherwise: &'static str) -> Option<()> {
-        self.objection = self.objection.or((!holds).then_some(otherwise));
+    /// Like [`require`], with a reason for the report. There, a word such as `?mask` becomes the name of that value.
+    pub fn demand(&mut self, holds: bool, otherwise: impl Into<String>) -> Option<()> {
+        self.objection = self.objection.take().or_else(|| (!holds).then(|| otherwise.into()));
         require(holds)
     }
 

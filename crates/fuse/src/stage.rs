@@ -2,11 +2,12 @@
 
 use crate::extract::{Choice, Problem};
 use crate::language::{self, EGraph, Head, Term, decode};
-use crate::misses::Attempts;
+use crate::misses::{self, Attempt, Attempts, Extracted};
 use crate::rule::{Match, Mention, Rule, Spelling};
 use anyhow::{Context, Result};
 use egg::{ENodeOrVar, Id, Language, Subst};
 use indexmap::IndexMap;
+use itertools::Itertools;
 use qfuse_ir::{Builder, Engine, Graph, Miss, Op, Origin, Value, Values};
 use std::collections::{HashMap, HashSet};
 
@@ -29,10 +30,9 @@ pub(crate) fn run(graph: &Graph, rules: &[Rule], engine: &dyn Engine) -> Result<
         Stage { egraph: EGraph::default(), origins: IndexMap::new(), attempts: Attempts::default(), together: vec![] };
     let outputs = stage.load(graph)?;
     let saturated = stage.saturate(rules, MOST_TERMS_PER_NODE * graph.nodes().len() + MOST_TERMS_BESIDES);
-    let fused = stage.extract(graph, &outputs, engine)?;
-    let mut misses = stage.attempts.unused_in(&fused);
+    let (fused, mut misses) = stage.extract(graph, &outputs, engine)?;
     if !saturated {
-        misses.push(Miss { rule: "any".into(), nodes: vec![], reason: "the search reached its size limit".into() });
+        misses.push(misses::miss(crate::ANY_RULE, &Origin::default(), "the search reached its size limit".into()));
     }
     Ok((fused, misses))
 }
@@ -119,6 +119,18 @@ impl Stage {
         matched
     }
 
+    /// A guard's objection, with the name or the number of each variable in its place.
+    fn with_names(&self, objection: &str, subst: &Subst) -> String {
+        let name = |word: &str| {
+            let class = &self.egraph[*subst.get(word.parse().ok()?)?];
+            if let Some(tensor) = class.data.tensor() {
+                return Some(if tensor.count() == 1 { tensor.to_f64()[0].to_string() } else { format!("{tensor:?}") });
+            }
+            class.iter().find_map(|term| Some(misses::called(decode(&self.egraph, term)?.0, self.origins.get(term)?)))
+        };
+        objection.split(' ').map(|word| name(word).unwrap_or(word.into())).join(" ")
+    }
+
     fn apply(&mut self, rule: &Rule, pattern: &Spelling, root: Id, subst: Subst) -> Vec<(Id, Id)> {
         let mut found = Match::new(&mut self.egraph, root, subst.clone());
         let holds = (rule.rewrite)(&mut found).and_then(|result| found.equate(root, result)).is_some();
@@ -130,12 +142,12 @@ impl Stage {
         }
         let matched = self.matched(pattern, &subst);
         if rule.mention == Mention::Always {
-            self.attempts.record(
-                rule.name,
-                root,
-                matched.iter().map(|(_, origin)| origin),
-                objection.filter(|_| !holds),
-            );
+            let objection = objection.filter(|_| !holds).map(|objection| self.with_names(&objection, &subst));
+            let mut origin = Origin::default();
+            matched.iter().for_each(|(_, part)| origin.absorb(part));
+            let classes = matched.iter().filter_map(|(term, _)| self.egraph.lookup(term.clone()));
+            let inner = classes.filter(|&class| class != self.egraph.find(root)).collect();
+            self.attempts.record(rule.name, root, Attempt { origin, inner, objection });
         }
         if !holds {
             return vec![];
@@ -197,7 +209,7 @@ impl Stage {
         }
     }
 
-    fn extract(&self, graph: &Graph, outputs: &[Id], engine: &dyn Engine) -> Result<Graph> {
+    fn extract(&self, graph: &Graph, outputs: &[Id], engine: &dyn Engine) -> Result<(Graph, Vec<Miss>)> {
         let classes: Vec<_> = self.egraph.classes().collect();
         let numbers = classes.iter().enumerate().map(|(number, class)| (class.id, number)).collect();
         let problem = self.problem(&numbers, outputs);
@@ -220,6 +232,9 @@ impl Stage {
             };
         }
         let named = graph.outputs.iter().zip(&problem.roots).map(|((name, _), &root)| (name.clone(), values[root][0]));
-        Ok(builder.finish(named.collect()))
+        let outputs = named.collect_vec();
+        let value = |id: Id| values[numbers[&self.egraph.find(id)]].first().copied();
+        let misses = self.attempts.unused_in(&Extracted { graph: &builder, outputs: &outputs, value: &value });
+        Ok((builder.finish(outputs), misses))
     }
 }

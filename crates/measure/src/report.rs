@@ -1,14 +1,17 @@
 //! What a model was compiled to: its kernels, the rules that made them, and what did not fuse.
 
+pub use crate::gpu::Transfer;
+pub use crate::kernel::{Family, Kernel, kernel_nodes};
 pub use crate::savings::Saving;
+
+use crate::gpu::OnGpu;
 use crate::{Machine, savings, table::table};
+use bytesize::ByteSize;
 use itertools::Itertools;
-use qfuse_cuda::{Cuda, Placement};
-use qfuse_ir::fused::Form;
-use qfuse_ir::{Accuracy, BlockFormat, DType, Graph, Miss, Model, NodeId, NormKind, Op, Port, Products, Value};
+use qfuse_ir::{Accuracy, Graph, Miss, Model, NodeId, Origin};
 use serde::Serialize;
 use std::collections::{BTreeMap, HashSet};
-use std::fmt;
+use std::{fmt, ptr};
 
 #[derive(Clone, Debug, Serialize)]
 pub struct Report {
@@ -25,131 +28,33 @@ pub struct Report {
     pub padding: Saving,
     /// What each call moves between the host and a GPU, in order.
     pub copies: Vec<Transfer>,
+    /// The sizes of the open axes at which bytes were counted. Of several batches, those of the first.
+    pub sizes: Vec<(String, usize)>,
+    pub measured: Option<Measured>,
 }
 
+/// How a model did on some inputs.
 #[derive(Clone, Debug, Serialize)]
-pub struct Transfer {
-    /// An input, an output, or the node that makes it.
-    pub value: String,
-    #[serde(rename = "type")]
-    pub ty: String,
-    pub to: &'static str,
+pub struct Measured {
+    pub machine: String,
+    pub batches: usize,
+    pub real_data: bool,
+    pub median_ms: f64,
+    /// In decibels against the unfused float model, for each output. Empty without that model.
+    pub snr: Vec<(String, f64)>,
 }
 
-#[derive(Clone, Debug, Serialize)]
-pub struct Kernel {
-    pub op: String,
-    /// What its products multiply. Without products, the codes that it gives, or else the type of its result.
-    pub precision: String,
-    /// `cpu` or `cuda`.
-    pub device: &'static str,
-    /// The type of the first result.
-    pub result: String,
-    /// The ONNX nodes that it covers.
-    pub nodes: Vec<String>,
-    /// Their PyTorch modules, where the file says.
-    pub modules: Vec<String>,
-    pub rules: Vec<String>,
-}
-
-impl Kernel {
-    pub(crate) fn placed(graph: &Graph, id: NodeId, gpu: Option<&OnGpu>) -> Self {
-        let kernel = Self::new(graph, id);
-        let Some(OnGpu { cuda, .. }) = gpu.filter(|gpu| gpu.placement.is_on_gpu(id)) else { return kernel };
-        let precision = cuda.precision(graph, id).map_or(kernel.precision, |dtype| dtype.to_string());
-        Self { device: "cuda", precision, ..kernel }
-    }
-
-    pub fn new(graph: &Graph, id: NodeId) -> Self {
-        let (node, operands) = (&graph[id], graph.operands(id));
-        let has = |operand: usize| operands[operand].is_some();
-        let norm = |kind: NormKind, prefix: &str| match kind {
-            NormKind::Layer | NormKind::Rms => format!("{prefix}norm"),
-            NormKind::Identity => if prefix.is_empty() { "tokens" } else { "add" }.into(),
-            NormKind::SiluMul => "silu-mul".into(),
-            NormKind::Softmax => "softmax".into(),
-        };
-        let op = match &node.op {
-            Op::Attention(how) if how.products != Products::Float => "qop-attention".into(),
-            Op::Linear(how) => {
-                let name = if let Form::Convolution(_) = how.form { "conv" } else { "linear" };
-                [name]
-                    .into_iter()
-                    .chain([how.activation, how.last_activation].into_iter().flatten().map(Into::into))
-                    .join("-")
-            }
-            Op::Heads(_) => if has(1) { "rotary" } else { "append" }.into(),
-            Op::Normalize { kind, .. } => norm(*kind, ""),
-            Op::Norm(how) => norm(how.kind, if has(1) { "residual-" } else { "" }),
-            Op::Embed(how) => norm(how.kind, if [1, 5, 9].into_iter().any(has) { "embedding-" } else { "residual-" }),
-            Op::Foreign(foreign) => format!("tract:{}", foreign.operator),
-            op => op.name().into(),
-        };
-        let label = |dtype: DType| match dtype {
-            DType::U8 | DType::I8 => "int8".into(),
-            _ if dtype.is_byte_code() => "fp8".into(),
-            _ => dtype.to_string(),
-        };
-        let codes = node.types.iter().map(|ty| ty.dtype).find(|dtype| dtype.is_byte_code());
-        let precision = match (&node.op, operands.first()) {
-            (Op::Attention(how), _) => match how.products {
-                Products::Float => label(DType::F32),
-                Products::Int8 => label(DType::I8),
-                Products::Static(codes) => label(codes[0].dtype),
-                Products::Blocks { format: BlockFormat::Mxfp8, .. } => "mxfp8".into(),
-                Products::Blocks { format: BlockFormat::Fp8, .. } => "fp8-block".into(),
-                Products::Blocks { format: BlockFormat::Hif8, .. } => "hif8".into(),
-            },
-            (Op::Linear(how), _) if how.form == Form::Nibbles => "int4".into(),
-            (Op::Linear(_) | Op::MatmulInteger | Op::Convolve(_), Some(&Some(x))) => label(graph[x].dtype),
-            _ => label(codes.unwrap_or(node.types[0].dtype)),
-        };
-        Self {
-            op: codes
-                .filter(|_| node.op.ending().is_some())
-                .map_or(op.clone(), |codes| format!("{op}-{}", label(codes))),
-            precision,
-            device: "cpu",
-            result: node.types[0].to_string(),
-            nodes: node.origin.names().map(String::from).collect(),
-            modules: node.origin.modules.iter().map(|module| module.to_string()).collect(),
-            rules: node.origin.rules.iter().map(|rule| rule.to_string()).collect(),
-        }
-    }
-}
-
-/// A graph under the CUDA target.
-pub(crate) struct OnGpu {
-    cuda: Cuda,
-    placement: Placement,
-}
-
-impl OnGpu {
-    pub fn new(graph: &Graph, machine: Machine) -> Option<Self> {
-        Some(Self { cuda: machine.target.cuda(machine.f16).ok()??, placement: Placement::new(graph) })
-    }
-
-    fn copies(&self, graph: &Graph) -> Vec<Transfer> {
-        let name =
-            |value: Value| match (&graph[value.node].op, graph.outputs.iter().find(|(_, output)| *output == value)) {
-                (Op::Input(Port { name, .. }), _) | (_, Some((name, _))) => name.clone(),
-                (op, None) => graph[value.node].origin.names().last().unwrap_or(op.name()).into(),
-            };
-        let transfer = |qfuse_cuda::Transfer { value, to_gpu }| Transfer {
-            value: name(value),
-            ty: graph[value].to_string(),
-            to: if to_gpu { "cuda" } else { "cpu" },
-        };
-        self.placement.copies(graph).into_iter().map(transfer).collect()
-    }
-}
-
-fn kernels(graph: &Graph, gpu: Option<&OnGpu>) -> Vec<Kernel> {
-    let with_nested = |node: NodeId| {
-        let nested = graph[node].op.bodies().iter().flat_map(|body| kernels(body, None));
-        std::iter::once(Kernel::placed(graph, node, gpu)).chain(nested)
+fn kernels(whole: &Graph, gpu: Option<&OnGpu>) -> Vec<Kernel> {
+    let nodes = kernel_nodes(whole);
+    let coverers = nodes.iter().flat_map(|&(graph, node)| &graph[node].origin.nodes).counts();
+    let kernel = |&(graph, node): &(&Graph, NodeId)| {
+        let (kernel, origin) =
+            (Kernel::placed(graph, node, gpu.filter(|_| ptr::eq(graph, whole))), &graph[node].origin);
+        // Every attention covers the making of the mask, which says nothing of where it is.
+        let nodes = origin.nodes.iter().min_set_by_key(|node| coverers[node]).into_iter().cloned().collect();
+        Kernel { title: Origin { nodes, ..origin.clone() }.title(), ..kernel }
     };
-    graph.nodes().filter(|&node| graph[node].op.is_kernel()).flat_map(with_nested).collect()
+    nodes.iter().map(kernel).collect()
 }
 
 impl Report {
@@ -175,6 +80,8 @@ impl Report {
             dead_rows: savings::dead_rows(&model.graph),
             padding: savings::padding(&model.graph),
             copies,
+            sizes: vec![],
+            measured: None,
         }
     }
 
@@ -190,11 +97,41 @@ impl Report {
             "{kernels} kernels ({quantized} quantized) cover {} ONNX nodes; fusions missed: {missed}",
             nodes.len()
         );
-        [summary].into_iter().chain(self.accuracy.as_ref().map(measured)).join("\n\n")
+        [summary].into_iter().chain(self.accuracy.as_ref().map(budget)).join("\n\n")
+    }
+
+    pub fn bytes_saved(&self) -> Option<i64> {
+        self.kernels.iter().filter_map(|kernel| kernel.bytes_saved).reduce(i64::saturating_add)
+    }
+
+    /// What the bytes and times hold for.
+    pub fn conditions(&self) -> Vec<String> {
+        let sizes = self.sizes.iter().map(|(axis, size)| format!("{}={size}", axis.escape_debug())).join(", ");
+        let bytes = self.bytes_saved().map(|saved| {
+            let saved = format!("The kernels write {} less than the plain operators", show_bytes(saved));
+            match self.measured.as_ref().map_or(1, |measured| measured.batches) {
+                batches @ 2.. => format!("{saved}, over {batches} batches."),
+                _ if sizes.is_empty() => format!("{saved}."),
+                _ => format!("{saved}, at {sizes}."),
+            }
+        });
+        let time = self.measured.as_ref().map(|Measured { machine, real_data, median_ms, snr, .. }| {
+            let inputs = if *real_data { "the inputs" } else { "made-up inputs" };
+            let error = match snr.iter().min_by(|a, b| a.1.total_cmp(&b.1)) {
+                Some((name, db)) => format!("The worst output, '{}', has an SNR of {db:.1} dB.", name.escape_debug()),
+                None => "To measure the error too, give the ONNX file as --reference.".into(),
+            };
+            format!("A pass through {inputs} takes {median_ms:.3} ms on {machine}. {error}")
+        });
+        bytes.into_iter().chain(time).collect()
     }
 }
 
-fn measured(accuracy: &Accuracy) -> String {
+pub fn show_bytes(bytes: i64) -> String {
+    format!("{}{}", if bytes < 0 { "-" } else { "" }, ByteSize(bytes.unsigned_abs()).display().si())
+}
+
+fn budget(accuracy: &Accuracy) -> String {
     let Accuracy { min_snr, real_data, snr, widened, .. } = accuracy;
     let mut lines = vec![];
     if !snr.is_empty() {
@@ -233,25 +170,29 @@ impl fmt::Display for Report {
                 },
                 kernel.precision.clone(),
                 kernel.result.clone(),
-                kernel.modules.first().map_or(String::new(), |module| format!("{module}: ")) + &brief(&kernel.nodes),
+                kernel.bytes_saved.filter(|&bytes| bytes != 0).map_or(String::new(), show_bytes),
+                kernel.median_ms.map_or(String::new(), |ms| format!("{ms:.3}")),
+                kernel.snr_db.map_or(String::new(), |db| format!("{db:.1}")),
+                match kernel.nodes.len() {
+                    _ if !kernel.modules.is_empty() => format!("{}: {}", kernel.title, brief(&kernel.nodes)),
+                    count @ 3.. => format!("{} ... ({count})", kernel.title),
+                    _ => brief(&kernel.nodes),
+                },
             ]
         };
-        writeln!(
-            f,
-            "{}\n",
-            table(
-                ["#", "kernel", "precision", "result", "ONNX nodes"],
-                &[0],
-                self.kernels.iter().enumerate().map(kernel)
-            )
-        )?;
+        let header = ["#", "kernel", "precision", "result", "saved", "ms", "SNR dB alone", "ONNX nodes"];
+        writeln!(f, "{}\n", table(header, &[0, 4, 5, 6], self.kernels.iter().enumerate().map(kernel)))?;
         if !self.copies.is_empty() {
             let copies = self.copies.iter().map(|copy| [copy.value.clone(), copy.ty.clone(), copy.to.into()]);
             writeln!(f, "{}\n", table(["copied in each call", "type", "to"], &[], copies))?;
         }
         if !self.rules.is_empty() {
-            let rules = self.rules.iter().map(|(rule, kernels)| [rule.clone(), kernels.to_string()]);
-            writeln!(f, "{}\n", table(["rule", "kernels"], &[1], rules))?;
+            let fused = self.kernels.iter().enumerate().filter(|(_, kernel)| !kernel.rules.is_empty());
+            let alike = fused.map(|(index, kernel)| ((&kernel.op, &kernel.rules), index)).into_group_map();
+            let rows = alike.iter().sorted_by_key(|(_, indices)| indices[0]).map(|((op, rules), indices)| {
+                [op.to_string(), brief(&indices.iter().map(usize::to_string).collect_vec()), rules.join(" ")]
+            });
+            writeln!(f, "{}\n", table(["kernel", "#", "rules"], &[], rows))?;
         }
         if !self.not_fused.is_empty() {
             let misses = self.not_fused.iter().map(|miss| [miss.rule.clone(), brief(&miss.nodes), miss.reason.clone()]);
@@ -262,6 +203,7 @@ impl fmt::Display for Report {
             [name.into(), saving.kernels.to_string(), share, saving.note.clone()]
         });
         writeln!(f, "{}\n", table(["left out", "kernels", "of a token's multiply-adds", ""], &[1, 2], savings))?;
+        self.conditions().iter().try_for_each(|line| writeln!(f, "{line}"))?;
         f.write_str(&self.summary())
     }
 }

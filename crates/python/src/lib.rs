@@ -9,7 +9,7 @@ use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyDict, PyMapping};
 use pyo3::{IntoPyObjectExt, create_exception};
-use qfuse::{Dim, Options, Port, qf, report::Report};
+use qfuse::{Dim, Options, Port, qf, report::Explanation};
 use std::{collections::BTreeMap, path::PathBuf, sync::Arc};
 use work::interruptibly;
 
@@ -65,7 +65,7 @@ impl Model {
     }
 
     fn report(&self, options: &Bound<PyDict>) -> PyResult<results::Printed> {
-        results::printed(&Report::for_target(&self.0, &options::parse(options)?))
+        results::printed(&Explanation::new(self.0.clone(), &options::parse(options)?).map_err(refusal)?.report)
     }
 
     /// As a .qf file holds it.
@@ -173,6 +173,7 @@ fn _qfuse(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_class::<Model>()?;
     module.add_class::<Session>()?;
     module.add_function(wrap_pyfunction!(results::bench, module)?)?;
+    module.add_function(wrap_pyfunction!(results::diff, module)?)?;
     module.add_function(wrap_pyfunction!(results::report, module)?)?;
     module.add_function(wrap_pyfunction!(results::verify, module)?)?;
     module.add_function(wrap_pyfunction!(source_hash, module)?)?;

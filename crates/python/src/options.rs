@@ -6,10 +6,13 @@ use pyo3::types::{PyDict, PyIterator, PyList, PyMapping};
 use qfuse::{Attention, Calibration, Options, Padding, TextOptions};
 use std::{str::FromStr, sync::Arc};
 
-fn one_of<T: FromStr + strum::VariantNames>(key: &str, value: &Bound<PyAny>) -> PyResult<Option<T>> {
-    let name: String = value.extract()?;
+fn named<T: FromStr + strum::VariantNames>(key: &str, name: &str) -> PyResult<T> {
     let unknown = |_| PyValueError::new_err(format!("{key} is '{name}', but must be '{}'", T::VARIANTS.join("' or '")));
-    name.parse().map(Some).map_err(unknown)
+    name.parse().map_err(unknown)
+}
+
+fn one_of<T: FromStr + strum::VariantNames>(key: &str, value: &Bound<PyAny>) -> PyResult<Option<T>> {
+    named(key, &value.extract::<String>()?).map(Some)
 }
 
 fn strings(value: &Bound<PyAny>) -> PyResult<Vec<String>> {
@@ -50,6 +53,10 @@ pub(crate) fn parse(keywords: &Bound<PyDict>) -> PyResult<Options> {
             "attention_scales" => options.attention_scales = value.extract()?,
             "no_fuse" => options.no_fuse = value.extract()?,
             "disable_rule" => options.disabled_rules = strings(&value)?,
+            "require_fused" => {
+                let fusions = strings(&value)?.into_iter().map(|name| named("require_fused", &name));
+                options.require_fused = fusions.collect::<PyResult<_>>()?;
+            }
             switch @ ("skip_padding" | "keep_padding") => {
                 let padding = if switch == "skip_padding" { Padding::Skip } else { Padding::Keep };
                 if value.extract()? && options.padding.replace(padding).is_some() {

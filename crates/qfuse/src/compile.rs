@@ -3,6 +3,7 @@
 use crate::{Attention, Options, Quantize, Session, examples};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use qfuse_fuse::Fuser;
+use qfuse_import::Imported;
 use qfuse_ir::padding::Packing;
 use qfuse_ir::{Accuracy, BlockFormat, Cause, Graph, Model, Padding, Products, Text, qf, refuse_overwriting};
 use qfuse_quantize::{Batch, Batches, Precision, Scales, Scheme, Settings};
@@ -41,10 +42,7 @@ pub(crate) fn is_compiled(path: &Path) -> bool {
 pub fn load(path: impl AsRef<Path>, options: &Options) -> Result<Model> {
     let (path, options) = (path.as_ref(), &options.with_fallback());
     if !is_compiled(path) {
-        let imported = qfuse_import::load(path, options)?;
-        let model =
-            compile_graph(&imported.graph, options).with_context(|| format!("cannot compile {}", path.display()))?;
-        return Ok(Model { source_hash: imported.source_hash, ..model });
+        return load_imported(path, &qfuse_import::load(path, options)?, options);
     }
     let model = qf::load(path)?;
     options.check()?;
@@ -53,9 +51,17 @@ pub fn load(path: impl AsRef<Path>, options: &Options) -> Result<Model> {
             anyhow!("{} is compiled already; quantizing and disabling rules need the ONNX file", path.display());
         return Err(Cause::Options.tag(error));
     }
+    options.check_fused(&model.graph, &model.misses).with_context(|| format!("cannot use {}", path.display()))?;
     let text = options.text(&model.graph)?.or(model.text);
     let model = with_padding(Model { text, ..model }, options).map_err(|error| Cause::Options.tag(error))?;
     if options.no_fuse { unfused(&model, options) } else { Ok(model) }
+}
+
+/// Compiles what was imported from `path`.
+pub(crate) fn load_imported(path: &Path, imported: &Imported, options: &Options) -> Result<Model> {
+    let model =
+        compile_graph(&imported.graph, options).with_context(|| format!("cannot compile {}", path.display()))?;
+    Ok(Model { source_hash: imported.source_hash.clone(), ..model })
 }
 
 fn with_padding(mut model: Model, options: &Options) -> Result<Model> {
@@ -88,6 +94,7 @@ fn stages(graph: &Graph, options: &Options) -> Result<Model> {
         );
     }
     let graph = fuser.recognise(graph)?;
+    options.check_fused(&graph, fuser.misses())?;
     let scheme = attention_scheme(&graph, text.as_ref(), options)?;
     let (graph, accuracy) = match (options.quantize, &scheme) {
         // Weights that were stored as codes, and that no integer product took, are floats to the quantizer.
@@ -98,7 +105,7 @@ fn stages(graph: &Graph, options: &Options) -> Result<Model> {
     };
     let model = Model {
         graph: fuser.finish(&graph)?.finished(engine)?.tied(engine)?,
-        misses: fuser.into_misses(),
+        misses: fuser.misses().to_vec(),
         accuracy,
         source_hash,
         text,

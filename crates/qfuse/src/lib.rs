@@ -21,7 +21,7 @@
 //! | Run it on text | [`load`], then [`Options::session`] and [`Tokenizer::answer`] |
 //! | Write a program | [`load`], then [`save_executable`] |
 //! | Read inputs from files | [`Inputs::batches`] |
-//! | Look inside | [`report::Report`], [`bench::bench`], [`verify::verify`] |
+//! | Look inside | [`report::explain`], [`bench::bench`], [`verify::verify`], [`diff::diff`] |
 //!
 //! An [`Error`] prints its whole story with `{:#}`, and has a [`Cause`] to match on:
 //!
@@ -44,9 +44,12 @@
 pub mod bench;
 mod calibration;
 mod compile;
+pub mod diff;
 mod executable;
 mod interrupt;
+mod onnxruntime;
 mod options;
+pub mod report;
 mod tract;
 pub mod verify;
 
@@ -57,13 +60,13 @@ pub use executable::save_executable;
 pub use options::{Attention, Options, Quantize};
 pub use qfuse_cuda::Target;
 pub use qfuse_feeds::{Answer, Inputs, Meaning, Sample, TextOptions, Tokenizer, conform, conformed, convert, examples};
-pub use qfuse_fuse::rule_names;
+pub use qfuse_fuse::{Fusion, rule_names};
 pub use qfuse_import::{catalog as operator_catalog, operators};
 pub use qfuse_ir::{
     Accuracy, Cause, DType, Dim, Element, Feed, Flag, Model, Padding, Pooling, Port, Tensor, TensorView, Text, Type,
     bf16, f16, npz, qf,
 };
-pub use qfuse_ir::{refuse_overwriting, with_element, with_numpy_element};
-pub use qfuse_measure::{Machine, report};
+pub use qfuse_ir::{refuse_overwriting, with_element, with_numpy_element, write_atomically};
+pub use qfuse_measure::Machine;
 pub use qfuse_runtime::{Cpu, Decoder, Isa, Lease, Output, Session};
 pub use tract::Tract;

@@ -2,7 +2,8 @@ use crate::Calibration;
 use anyhow::ensure;
 use qfuse_cuda::Target;
 use qfuse_feeds::TextOptions;
-use qfuse_ir::{Cause, Graph, Padding, Text};
+use qfuse_fuse::Fusion;
+use qfuse_ir::{Cause, Graph, Miss, Padding, Text};
 use qfuse_measure::Machine;
 use qfuse_runtime::{Cpu, Session};
 use std::path::PathBuf;
@@ -25,6 +26,8 @@ pub struct Options {
     /// Runs one kernel for each plain operator.
     pub no_fuse: bool,
     pub disabled_rules: Vec<String>,
+    /// Compiling or loading fails unless the model has each of these, and misses it nowhere.
+    pub require_fused: Vec<Fusion>,
     /// By default what a `.qf` was compiled with, or else [`Padding::Exact`].
     pub padding: Option<Padding>,
     /// A tokenizer for the model to keep, so that it takes text.
@@ -82,11 +85,22 @@ impl Options {
         Self {
             no_fuse: self.no_fuse,
             disabled_rules: self.disabled_rules.clone(),
+            require_fused: self.require_fused.clone(),
             padding: self.padding,
             cpu: self.cpu,
             interrupt: self.interrupt.clone(),
             ..Self::default()
         }
+    }
+
+    /// For the float graph of plain operators, which everything else is held against.
+    pub(crate) fn plain(&self) -> Self {
+        Self { no_fuse: true, padding: None, require_fused: vec![], ..self.exact() }
+    }
+
+    pub(crate) fn check_fused(&self, graph: &Graph, misses: &[Miss]) -> anyhow::Result<()> {
+        let checked = self.require_fused.iter().try_for_each(|fusion| fusion.require(graph, misses));
+        checked.map_err(|error| Cause::Options.tag(error))
     }
 
     /// Makes a compiled graph ready to run on this target.
@@ -112,6 +126,7 @@ impl Options {
             "a least SNR and nodes to keep in float have no effect without quantization"
         );
         ensure!(self.min_snr.is_none_or(f64::is_finite), "the least SNR is not a number of decibels");
+        ensure!(!self.no_fuse || self.require_fused.is_empty(), "nothing can be required to fuse with fusion off");
         self.target.cuda(self.f16)?;
         ensure!(is_static || !is_given, "attention scales are for fp8 attention alone");
         ensure!(

@@ -1,13 +1,12 @@
 //! The options that an executable has in common with the `qfuse` command.
 
-use crate::{Format, print};
+use crate::Format;
 use anyhow::{Context, Result};
+use clap::Args;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
-use clap::{Args, ValueEnum};
 use qfuse_cuda::Target;
 use qfuse_feeds::Inputs;
-use qfuse_ir::Model;
-use qfuse_measure::{Machine, report::Report};
+use qfuse_measure::Machine;
 use qfuse_runtime::{Cpu, Isa};
 use std::{num::NonZero, path::PathBuf, str::FromStr};
 
@@ -48,13 +47,19 @@ impl MachineArgs {
 }
 
 #[derive(Args)]
-pub struct BenchArgs {
-    /// Inputs as `run` takes them, or a folder of .npz files [default: made up]
+pub struct InputArgs {
+    /// Inputs as `run` takes them, or a folder of .npz files
     #[arg(short, long, value_name = "FILE|DIR")]
     input: Vec<PathBuf>,
-    /// The size of a named axis in made-up inputs [default: 1 for a first axis, 128 for others]
+    /// Make inputs up, with this size for a named axis [default: 1 for a first axis, 128 for others]
     #[arg(long, value_name = "NAME=SIZE", value_parser = named_size, conflicts_with = "input")]
     dim: Vec<(String, usize)>,
+}
+
+#[derive(Args)]
+pub struct BenchArgs {
+    #[command(flatten)]
+    pub inputs: InputArgs,
     #[arg(long, value_enum, default_value = "text")]
     pub format: Format,
 }
@@ -64,32 +69,13 @@ fn named_size(text: &str) -> Result<(String, usize)> {
     Ok((name.into(), size.parse()?))
 }
 
-impl BenchArgs {
-    pub fn inputs(&self) -> Inputs {
-        if self.input.is_empty() { Inputs::Generated(self.dim.clone()) } else { self.input.clone().into() }
+impl InputArgs {
+    pub fn is_given(&self) -> bool {
+        !self.input.is_empty() || !self.dim.is_empty()
     }
-}
 
-#[derive(Args)]
-pub struct ReportArgs {
-    #[arg(long, value_enum, default_value = "text")]
-    format: ReportFormat,
-}
-
-#[derive(Clone, Copy, ValueEnum)]
-enum ReportFormat {
-    Text,
-    Json,
-    /// The compiled graph, one node a line
-    Graph,
-}
-
-impl ReportArgs {
-    pub fn print(&self, model: &Model, machine: Machine) -> Result<()> {
-        match self.format {
-            ReportFormat::Text => Format::Text.print(&Report::for_target(model, machine)),
-            ReportFormat::Json => Format::Json.print(&Report::for_target(model, machine)),
-            ReportFormat::Graph => print(model.graph.to_string().trim_end()),
-        }
+    /// Made up, unless files are named.
+    pub fn get(&self) -> Inputs {
+        if self.input.is_empty() { Inputs::Generated(self.dim.clone()) } else { self.input.clone().into() }
     }
 }

@@ -7,7 +7,7 @@ mod program;
 mod run;
 mod serve;
 
-pub use arguments::{BenchArgs, MachineArgs, ReportArgs, one_of};
+pub use arguments::{BenchArgs, InputArgs, MachineArgs, one_of};
 pub use output::{Format, exit, print};
 pub use program::main;
 pub use run::RunArgs;

@@ -1,11 +1,12 @@
 //! The commands of an executable.
 
-use crate::{BenchArgs, MachineArgs, ReportArgs, RunArgs, ServeArgs, exit};
+use crate::{BenchArgs, Format, MachineArgs, RunArgs, ServeArgs, exit, print};
 use anyhow::{Context, Result};
-use clap::{CommandFactory, FromArgMatches, Parser};
+use clap::{CommandFactory, FromArgMatches, Parser, ValueEnum};
 use itertools::Itertools;
 use qfuse_ir::{Model, Padding, qf};
-use qfuse_measure::{Machine, bench, table};
+use qfuse_measure::timing::{Compiled, race};
+use qfuse_measure::{Machine, bench::Bench, report::Report, table};
 use qfuse_runtime::{Cpu, Fallback};
 use std::process::ExitCode;
 
@@ -36,11 +37,19 @@ enum Command {
     },
     /// List the model's kernels
     Report {
-        #[command(flatten)]
-        arguments: ReportArgs,
+        #[arg(long, value_enum, default_value = "text")]
+        format: ReportFormat,
         #[command(flatten)]
         machine: MachineArgs,
     },
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum ReportFormat {
+    Text,
+    Json,
+    /// The compiled graph, one node a line
+    Graph,
 }
 
 /// What the model takes and gives, for `--help`.
@@ -70,11 +79,16 @@ fn execute(fallback: Option<&'static dyn Fallback>) -> Result<()> {
     match command {
         Command::Run { arguments, .. } => arguments.run(&own, machine, || Ok(model)),
         Command::Serve { arguments, .. } => arguments.serve(model, machine),
-        Command::Report { arguments, .. } => arguments.print(&model, machine),
+        Command::Report { format, .. } => match format {
+            ReportFormat::Text => Format::Text.print(&Report::for_target(&model, machine)),
+            ReportFormat::Json => Format::Json.print(&Report::for_target(&model, machine)),
+            ReportFormat::Graph => print(model.graph.to_string().trim_end()),
+        },
         Command::Bench { arguments, .. } => {
-            let batches = arguments.inputs().batches(&model.graph, model.text.as_ref())?;
+            let batches = arguments.inputs.get().batches(&model.graph, model.text.as_ref())?;
             let feeds: Vec<_> = batches.map_ok(|(_, feed)| feed).try_collect()?;
-            arguments.format.print(&bench::compare(vec![("fused".into(), model.graph)], &feeds, machine)?)
+            let variants = race(&mut [&mut Compiled::open("fused", &model.graph, &feeds, machine)?])?;
+            arguments.format.print(&Bench::new(variants, &feeds, machine))
         }
     }
 }

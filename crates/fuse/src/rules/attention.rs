@@ -7,7 +7,7 @@ use qfuse_ir::{Bend, Code, Op, Products};
 
 pub(super) const OPERANDS: [&str; 8] = ["?q", "?k", "?v", "?mask", "?sq", "?sk", "?sv", "?sp"];
 /// Adding this or less to any ordinary score gives it back, so filling with it is the same as adding it.
-const ABSORBING: f32 = -1e38;
+pub(crate) const ABSORBING: f32 = -1e38;
 
 fn scaled(product: &str) -> Vec<String> {
     let times = |x: &str, factor: &str| format!("(mul {x} ?{factor})");
@@ -66,9 +66,18 @@ fn masks() -> Vec<Rule> {
 /// Builds an attention from the variables in [`OPERANDS`].
 pub(super) fn attention(m: &mut Match, products: Products, scale: Option<f32>) -> Option<Id> {
     let scaling = bend(m).zip(scale).map(|((bend, factor), scale)| (bend, factor * scale));
-    m.demand(scaling.is_some(), "the scale of its scores is not one constant")?;
+    let is_given = |factor: &str| !m.has(factor) || m.number(factor).is_some();
+    let varying = ["?scale", "?rescale", "?cap"].into_iter().find(|factor| !is_given(factor));
+    let why = "is not one constant; scale the queries instead";
+    m.demand(
+        scaling.is_some(),
+        varying.map_or(format!("the scale of its scores {why}"), |x| format!("the scale {x} {why}")),
+    )?;
     let (bend, scale) = scaling?;
-    m.demand(m.number_or("?undefined", 0.0) == Some(0.0), "undefined rows are not replaced by zero")?;
+    m.demand(
+        m.number_or("?undefined", 0.0) == Some(0.0),
+        "undefined rows are set to ?undefined and only zero can fuse",
+    )?;
     let [q, k, v] = ["?q", "?k", "?v"].map(|operand| m.rank(operand).map(View::whole));
     let zero_undefined_rows = m.has("?undefined");
     let how = Attention {
@@ -89,6 +98,6 @@ pub(super) fn attention(m: &mut Match, products: Products, scale: Option<f32>) -
         .rev()
         .zip([keys, queries])
         .any(|(own, size)| size.is(1) && !own.is(1));
-    m.demand(!widens, "its mask has more queries or keys than its scores")?;
+    m.demand(!widens, "its mask ?mask has more queries or keys than its scores")?;
     m.add(Op::Attention(how), &OPERANDS)
 }

@@ -16,6 +16,8 @@ mod quantized;
 mod static_attention;
 mod tokens;
 
+pub(crate) use attention::ABSORBING;
+
 use crate::rule::Rule;
 
 fn stage<const N: usize>(topics: [fn() -> Vec<Rule>; N]) -> Vec<Rule> {

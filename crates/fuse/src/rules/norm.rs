@@ -13,9 +13,9 @@ fn spelled_out(name: &'static str, kind: NormKind, centred: &str) -> Rule {
         let (Op::Reduce { reduction: Reduction::Mean, axes }, rank) = (m.op("?mean")?, m.rank("?x")?) else {
             return None;
         };
-        m.demand(axes.start + 1 == rank, "its mean is not over the last axis alone")?;
+        m.demand(axes.start + 1 == rank, "its mean is not over the last axis alone; put the normalized axis last")?;
         let epsilon = m.number("?epsilon");
-        m.demand(epsilon.is_some(), "its epsilon is not one constant")?;
+        m.demand(epsilon.is_some(), "its epsilon ?epsilon is not one constant; export it as a number")?;
         m.add(Op::Normalize { kind, epsilon: epsilon?.into() }, &["?x"])
     })
     .mentioned(Mention::Always)

@@ -3,12 +3,13 @@
 from ._compile import compile
 from ._patch import patch_onnxruntime, unpatch_onnxruntime
 from ._qfuse import Decoder, Error, NodeArg, __version__
-from ._results import Bench, Record, Report, Verification, bench, report, verify
+from ._results import Bench, Diff, Record, Report, Verification, bench, diff, report, verify
 from ._session import InferenceSession
 
 __all__ = [
     "Bench",
     "Decoder",
+    "Diff",
     "Error",
     "InferenceSession",
     "NodeArg",
@@ -18,6 +19,7 @@ __all__ = [
     "__version__",
     "bench",
     "compile",
+    "diff",
     "patch_onnxruntime",
     "report",
     "unpatch_onnxruntime",

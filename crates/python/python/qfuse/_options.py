@@ -10,6 +10,7 @@ StrPath: TypeAlias = str | PathLike[str]
 Feed: TypeAlias = Mapping[str, ArrayLike]
 # A file or folder as the command takes them, one feed, or several.
 Inputs: TypeAlias = StrPath | Feed | Iterable[Feed]
+Fusion: TypeAlias = Literal["attention", "norm", "gelu"]
 
 
 class CpuOptions(TypedDict, total=False):
@@ -31,6 +32,7 @@ class CompileOptions(CpuOptions, total=False):
     attention_scales: StrPath | None
     no_fuse: bool
     disable_rule: str | Sequence[str] | None
+    require_fused: Fusion | Sequence[Fusion] | None
     skip_padding: bool
     keep_padding: bool
     tokenizer: StrPath | None
