@@ -1,5 +1,7 @@
 //! What the tests share: graphs from text with seeded constants, seeded inputs, and comparison.
 
+pub mod hostile;
+
 use itertools::Itertools;
 use qfuse::{Cpu, DType, Element, Feed, Session, Tensor, with_element};
 use qfuse_ir::{Graph, text};

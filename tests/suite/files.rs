@@ -1,7 +1,10 @@
+use prost::Message;
 use qfuse::report::Report;
-use qfuse::{Cpu, Options, Quantize, compile, load, qf};
-use qfuse_tests::{ENCODER, agreement, feed, graph, refusal, run};
+use qfuse::{Cpu, Options, Quantize, compile, compile_graph, load, qf};
+use qfuse_tests::{ENCODER, agreement, feed, graph, refusal, run, try_graph};
+use serde_json::json;
 use std::fs;
+use tract_onnx::pb::NodeProto;
 
 #[test]
 fn a_qf_holds_the_whole_model_and_is_the_same_each_time() {
@@ -35,8 +38,36 @@ fn damaged_and_newer_files_are_refused() {
     let digit = whole.windows(9).position(|window| window == br#"version\""#).unwrap() + 10;
     assert!(
         refused(&[&whole[..digit], b"9", &whole[digit + 1..]].concat())
-            .contains("version 9, and this qfuse reads version 1")
+            .contains("version 9, and this qfuse reads up to version 2")
     );
+    let mut flipped = whole.clone();
+    flipped[whole.len() / 2] ^= 1;
+    assert!(refused(&flipped).contains("its checksum does not match"));
+    assert!(refused(&[&whole[..digit], b"1", &whole[digit + 1..]].concat()).contains("its checksum does not match"));
+}
+
+#[test]
+fn a_qf_is_held_to_the_terms_of_import() {
+    let (folder, heads) =
+        (tempfile::tempdir().unwrap(), r#"{"heads":null,"order":[0,1,2],"group":4611686018427387904}"#);
+    let repeated = try_graph(&format!("x = input f32[3,4,8]\n y = heads({heads}) x\n output y y"));
+    assert!(refusal(repeated).contains("groups of 4611686018427387904 heads"));
+
+    // tract would run these: an operator that is not on the list, and one that takes all memory at this rank.
+    for (operator, message) in [("Abs", "tract is not known to have it"), ("DFT", "fewer than two axes")] {
+        let node = NodeProto {
+            op_type: operator.into(),
+            input: vec!["x".into()],
+            output: vec!["y".into()],
+            ..Default::default()
+        };
+        let definition = [&[0x0a], &node.encode_length_delimited_to_vec()[..], &[0x10, 20]].concat();
+        let foreign = json!({"operator": "Tan", "definition": definition, "results": [{"dtype": "f32", "shape": []}]});
+        let crafted = graph(&format!("x = input f32[]\n y = foreign({foreign}) x\n output y y"));
+        let path = folder.path().join("crafted.qf");
+        qf::save(&compile_graph(&crafted, &Options::default()).unwrap(), &path).unwrap();
+        assert!(refusal(qfuse::open(&path, &Options::default()).unwrap().run(&feed(&crafted, 1, 1))).contains(message));
+    }
 }
 
 #[test]
@@ -56,7 +87,7 @@ fn the_text_form_reads_back() {
 fn released_files_still_give_their_answers() {
     let folder = std::path::Path::new(concat!(env!("CARGO_MANIFEST_DIR"), "/released"));
     let feed = qfuse::npz::read(&folder.join("inputs.npz")).unwrap();
-    for name in ["v1-int8", "v1-int4"] {
+    for name in ["v1-int8", "v1-int4", "v2-fp8"] {
         let model = qf::load(&folder.join(name).with_extension("qf")).unwrap();
         let wanted = qfuse::npz::read(&folder.join(name).with_extension("npz")).unwrap();
         // Another instruction set may round a few codes the other way.

@@ -1,5 +1,6 @@
 mod attention_modes;
 mod budget;
+mod corruption;
 mod cuda;
 mod decoder;
 mod files;

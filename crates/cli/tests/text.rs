@@ -94,7 +94,8 @@ fn an_executable_labels_texts_and_pairs() {
     }
     let program = |arguments: &[&str]| call(folder.path().join("program"), &folder, arguments).unwrap();
     assert!(program(&["--help"]).contains("attention_mask  i32[batch,tokens]"));
-    assert_eq!(program(&["report"]), qfuse(&folder, "report model.qf").unwrap());
+    assert!(program(&["report"]).contains("3 kernels (0 quantized) cover 5 ONNX nodes"));
+    assert_eq!(program(&["report", "--format", "graph"]), qfuse(&folder, "report program --format graph").unwrap());
     write(&folder, "texts.txt", "fine\n".repeat(33));
     assert!(program(&["bench", "-i", "texts.txt"]).contains("input_ids i64[32,3]"));
 }

@@ -3,6 +3,7 @@
 use crate::guards;
 use crate::rule::Form::{self, Broadcast, Keeps, Rank, RankFrom, Same};
 use crate::rule::{Candidate, Checked};
+use anyhow::{Context, Result};
 use qfuse_ir::DType::{self, Bool, F32, F64, I8, I16, I32, I64, U8, U16, U32, U64};
 
 /// The last opset in which no operator here has changed its meaning. Reading a new one does not move it.
@@ -174,6 +175,10 @@ const INDICES: &[Checked] = &[
         ..entry("TopK", 10, &[I32, U64, I64, F32, F64], &[(None, Keeps(0)), (Some(I64), Keeps(0))])
     },
 ];
+
+pub(crate) fn terms_of(operator: &str) -> Result<&'static Checked> {
+    checked().find(|checked| checked.operator == operator).context("tract is not known to have it")
+}
 
 pub fn checked() -> impl Iterator<Item = &'static Checked> {
     [ELEMENTWISE, PRODUCTS, IMAGES, SEQUENCES, INDICES].into_iter().flatten()

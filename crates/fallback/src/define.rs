@@ -1,6 +1,6 @@
 //! Turns an ONNX node into a foreign operator, at compile time.
 
-use crate::contain::contained;
+use crate::contain::on_one_node;
 use crate::model::{Definition, Operand, Symbols};
 use crate::rule::Form;
 use anyhow::{Context, Result};
@@ -12,8 +12,7 @@ use tract_onnx::pb::NodeProto;
 /// Refuses a node of the standard domain unless its form is on the checked list.
 /// Of `node`, only the operator, the attributes and the number of outputs count.
 pub fn define(mut node: NodeProto, opset: i64, operands: &[Option<Operand>]) -> Result<Foreign> {
-    let checked = crate::checked().find(|checked| checked.operator == node.op_type);
-    let checked = checked.context("tract is not known to have it")?;
+    let checked = crate::checked::terms_of(&node.op_type)?;
     let count = node.output.iter().rposition(|name| !name.is_empty()).map_or(1, |last| last + 1);
     node.output = (0..count).map(|index| format!("result{index}")).collect();
     let name = |(index, operand): (usize, &Option<_>)| operand.as_ref().map(|_| format!("operand{index}"));
@@ -31,7 +30,7 @@ pub fn define(mut node: NodeProto, opset: i64, operands: &[Option<Operand>]) -> 
     let is_settled = |&index: &usize| operands.get(index).is_none_or(|operand| operand.is_none() || has_value(operand));
     if checked.parameters.iter().all(is_settled) {
         let mut symbols = Symbols::default();
-        let inferred = contained(|| {
+        let inferred = on_one_node(|| {
             let model = definition.model(operands, &mut symbols)?;
             let shape = |index| Ok(model.output_fact(index)?.shape.iter().map(|size| symbols.size(size)).collect_vec());
             (0..count).map(shape).collect::<Result<Vec<_>>>()

@@ -19,6 +19,7 @@ pub(crate) fn einsum(node: &Candidate) -> Result<()> {
 
 /// The default axis moved from 1 to -2 in opset 20.
 pub(crate) fn dft(node: &Candidate) -> Result<()> {
+    ensure!(node.shape(0).is_none_or(|shape| shape.len() >= 2), "its input has fewer than two axes");
     let has_axis = node.attribute("axis").is_some() || node.operand(2).is_some();
     ensure!(has_axis || node.shape(0).is_some_and(|shape| shape.len() == 3), "it names no axis");
     Ok(())

@@ -1,6 +1,6 @@
 //! Runs a foreign operator. tract gets a model for each set of shapes and parameters that calls bring.
 
-use crate::contain::contained;
+use crate::contain::on_one_node;
 use crate::model::{Definition, Operand, Symbols, data_type, tensor_proto};
 use anyhow::{Context, Result};
 use itertools::Itertools;
@@ -50,7 +50,10 @@ impl Kernel {
             value: self.is_in_model(index).then(|| view.to_tensor()),
         };
         let operands = operands.iter().enumerate().map(|(index, view)| view.map(|view| known(index, view)));
-        let model = self.definition.model(&operands.collect_vec(), &mut Symbols::default())?;
+        // A `.qf` can hold any definition, and only now are all the shapes known.
+        let (Definition { node, opset, .. }, operands) = (&self.definition, operands.collect_vec());
+        crate::checked::terms_of(&node.op_type)?.admit(node, *opset, &operands)?;
+        let model = self.definition.model(&operands, &mut Symbols::default())?;
         let model = if self.definition.is_optimized { model.into_optimized()? } else { model }.into_runnable()?;
         let mut models = models();
         models.push_front((key, model.clone()));
@@ -59,7 +62,7 @@ impl Kernel {
     }
 
     pub fn run(&self, operands: &[Option<TensorView>]) -> Result<Vec<Tensor>> {
-        contained(|| {
+        on_one_node(|| {
             let load = |view| Ok(TValue::from(load_tensor(&MmapDataResolver, &tensor_proto("", view)?, None)?));
             let inputs = present(operands).filter(|&(index, _)| !self.is_in_model(index)).map(|(_, view)| load(view));
             let outputs = self.model(operands)?.run(inputs.collect::<Result<_>>()?)?;

@@ -10,6 +10,7 @@ mod model;
 mod rule;
 
 pub use checked::checked;
+pub use contain::contained;
 pub use define::define;
 pub use kernel::Kernel;
 pub use model::Operand;

@@ -2,32 +2,39 @@
 
 use anyhow::{Context, Result, ensure};
 use itertools::Itertools;
-use qfuse_ir::{Dim, Element, Feed, Graph, Op, Tensor, Value, with_element};
+use qfuse_ir::{Dim, Element, Feed, Graph, NodeId, Op, Tensor, Value, byte_count, with_element};
 use qfuse_runtime::{Cpu, Session};
 use std::collections::HashMap;
 
 /// The size of an open axis that the user did not set. A first axis is taken for the batch, and is 1.
 const OTHER_AXES: usize = 128;
-const MOST_ELEMENTS: usize = 1 << 30;
+const MOST_BYTES: usize = 1 << 30;
 
 /// The size of the smallest table that a value indexes, directly or after a reshape or cast.
 pub(crate) fn table_size(graph: &Graph, indices: Value) -> Option<usize> {
     let size = |(reader, position): (_, usize)| {
-        let along = |axis: usize| graph[graph.operands(reader)[position - 1]?].shape.as_ref()?[axis].size();
+        let along = |axis: usize| graph[graph.operands(reader)[position - 1]?].shape.as_ref()?.get(axis)?.size();
         match (&graph[reader].op, position) {
             (Op::Gather(axis), 1) => along(*axis),
             (Op::Lookup, 1) | (Op::Embed(_), 1 | 5 | 9) => along(0),
-            (Op::Reshape | Op::Cast(_), 0) => table_size(graph, graph.results(reader)[0]),
             _ => None,
         }
     };
-    graph.readers(indices).filter_map(size).min()
+    let (mut spellings, mut sizes) = (vec![indices], vec![]);
+    while let Some(value) = spellings.pop() {
+        sizes.extend(graph.readers(value).filter_map(size));
+        let passes_on = |&(reader, position): &(NodeId, usize)| {
+            position == 0 && matches!(graph[reader].op, Op::Reshape | Op::Cast(_))
+        };
+        spellings.extend(graph.readers(value).filter(passes_on).map(|(reader, _)| graph.results(reader)[0]));
+    }
+    sizes.into_iter().min()
 }
 
 /// The open axis along which an input is the past of a KV cache.
 fn past_axis(graph: &Graph, input: Value) -> Option<&str> {
     let shape = graph[input].shape.as_ref().filter(|shape| shape.len() == 4)?;
-    let is_appended_to = |(reader, position): (qfuse_ir::NodeId, usize)| {
+    let is_appended_to = |(reader, position): (NodeId, usize)| {
         matches!((&graph[reader].op, position), (Op::Concat(2), 0) | (Op::Heads(_), 3))
     };
     graph.readers(input).any(is_appended_to).then_some(&**shape[2].as_symbol()?)
@@ -64,14 +71,15 @@ fn seeded(graph: &Graph, dims: &[(String, usize)], length: usize, seed: u64) -> 
             .with_context(|| format!("the model has no open axis '{name}'; it has '{known}'"))? = *size;
     }
     let mut random = fastrand::Rng::with_seed(seed);
-    let mut feed = Feed::new();
+    let (mut feed, mut bytes) = (Feed::new(), 0);
     for (node, port) in graph.inputs() {
         let size = |size: &Dim| size.size().or_else(|| Some(sizes[&**size.as_symbol()?]));
         let shape = port.ty.shape.as_ref().and_then(|shape| shape.iter().map(size).collect::<Option<Vec<usize>>>());
         let shape = shape
             .with_context(|| format!("input '{}' has no declared shape, so none can be made for it", port.name))?;
-        let count = shape.iter().fold(1usize, |count, &size| count.saturating_mul(size));
-        ensure!(count <= MOST_ELEMENTS, "input '{}' would have more than {MOST_ELEMENTS} elements", port.name);
+        bytes += byte_count(port.ty.dtype, &shape).with_context(|| format!("input '{}'", port.name))?;
+        ensure!(bytes <= MOST_BYTES, "with '{}', made-up inputs pass the limit of {MOST_BYTES} bytes", port.name);
+        let count: usize = shape.iter().product();
         let table = table_size(graph, graph.results(node)[0]);
         let mut draw = |index: usize| match table {
             _ if port.ty.dtype.is_float() => 2.0 * random.f64() - 1.0,

@@ -1,11 +1,20 @@
 //! Arrays as JSON: nested lists, or `{"shape": [...], "data": [...]}` with the elements in one list.
 
 use crate::convert;
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use itertools::Itertools;
-use qfuse_ir::{DType, Feed, Port, Tensor, show_shape};
-use serde::{Deserialize, Serialize, Serializer};
+use qfuse_ir::{DType, Feed, Port, Tensor, byte_count, show_shape};
+use serde::{Deserialize, Serialize, Serializer, ser::Error};
 use serde_json::Value;
+
+/// An empty array takes no memory, whatever its other sizes, but each of its rows takes time and is written as `[]`.
+const MOST_EMPTY_ROWS: usize = 1 << 20;
+
+fn refuse_endless_rows(tensor: &Tensor) -> Result<()> {
+    let rows: usize = tensor.shape().iter().take_while(|&&size| size > 0).product();
+    ensure!(tensor.count() > 0 || rows <= MOST_EMPTY_ROWS, "{tensor:?} has more than {MOST_EMPTY_ROWS} empty rows");
+    Ok(())
+}
 
 fn flatten<'a>(value: &'a Value, shape: &[usize], leaves: &mut Vec<&'a Value>) -> Result<()> {
     match (value, shape) {
@@ -24,7 +33,9 @@ fn tensor(value: &Value, dtype: DType) -> Result<Tensor> {
         let field = |name| fields.get(name).with_context(|| format!("it is an object, but has no '{name}'"));
         let (shape, flat) = (Vec::<usize>::deserialize(field("shape")?)?, tensor(field("data")?, dtype)?);
         let misfit = || format!("its {} elements do not fill the shape {}", flat.count(), show_shape(&shape));
-        return flat.reshaped(&shape).ok().with_context(misfit);
+        byte_count(dtype, &shape)?;
+        let tensor = flat.reshaped(&shape).ok().with_context(misfit)?;
+        return refuse_endless_rows(&tensor).and(Ok(tensor));
     }
     let firsts = std::iter::successors(value.as_array(), |items| items.first()?.as_array());
     let (shape, mut leaves) = (firsts.map(Vec::len).collect_vec(), vec![]);
@@ -70,6 +81,7 @@ struct Array<'a>(&'a Tensor);
 
 impl Serialize for Array<'_> {
     fn serialize<S: Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
+        refuse_endless_rows(self.0).map_err(S::Error::custom)?;
         let (shape, view) = (self.0.shape(), self.0.view());
         match view.dtype {
             DType::Bool => Nested(shape, &view.bytes.iter().map(|&flag| flag != 0).collect_vec()).serialize(out),

@@ -4,6 +4,9 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde_json::Value;
 use std::path::Path;
 
+/// One text can be paired with many, and is then read again for each.
+const MOST_PAIRED_BYTES: usize = 1 << 28;
+
 /// One input of a text model.
 #[derive(Clone, Debug, Default)]
 pub struct Sample {
@@ -29,6 +32,8 @@ impl Sample {
             counts.0,
             counts.1
         );
+        let bytes = texts.iter().cycle().take(pairs.len()).map(String::len).sum::<usize>();
+        ensure!(bytes <= MOST_PAIRED_BYTES, "once paired, the texts pass the limit of {MOST_PAIRED_BYTES} bytes");
         Ok(texts.into_iter().cycle().zip(pairs).map(|(text, pair)| Self { text, pair: Some(pair) }).collect())
     }
 

@@ -1,12 +1,13 @@
 //! Replaces each call of a model's own function by the function's body.
 
+use crate::{refuse_deep_nesting, undecodable};
 use anyhow::{Context, Result, ensure};
 use prost::Message;
-use std::collections::HashMap;
+use std::{cell::Cell, collections::HashMap};
 use tract_onnx::pb::{AttributeProto, GraphProto, NodeProto};
 
 /// Calls within calls can multiply a small file beyond any memory.
-const MOST_NODES: usize = 1 << 22;
+const MOST_BYTES: usize = 1 << 30;
 const MOST_DEPTH: usize = 64;
 
 /// The part of a model that is decoded again, because tract's form of a function lacks the attributes' defaults.
@@ -36,8 +37,8 @@ struct Function {
 
 /// `file` holds the model that `graph` is from.
 pub(crate) fn inline(graph: &mut GraphProto, file: &[u8]) -> Result<()> {
-    let library = Library::decode(file).context("its functions are damaged")?;
-    let mut inliner = Inliner { functions: HashMap::new(), calls: 0, nodes: 0 };
+    let library = Library::decode(file).map_err(undecodable)?;
+    let mut inliner = Inliner { functions: HashMap::new(), calls: 0, bytes: Cell::new(0) };
     for function in &library.functions {
         let earlier = inliner.functions.insert((&function.domain, &function.name), function);
         ensure!(earlier.is_none(), "the function '{}' is overloaded, which is not supported", function.name);
@@ -48,14 +49,12 @@ pub(crate) fn inline(graph: &mut GraphProto, file: &[u8]) -> Result<()> {
 struct Inliner<'a> {
     functions: HashMap<(&'a str, &'a str), &'a Function>,
     calls: usize,
-    nodes: usize,
+    bytes: Cell<usize>,
 }
 
 impl Inliner<'_> {
     fn expand(&mut self, nodes: &mut Vec<NodeProto>, depth: usize) -> Result<()> {
         for mut node in std::mem::take(nodes) {
-            self.nodes += 1;
-            ensure!(self.nodes <= MOST_NODES, "its functions expand to more than {MOST_NODES} nodes");
             let Some(function) = self.functions.get(&(&node.domain[..], &node.op_type[..])).copied() else {
                 for body in node.attribute.iter_mut().flat_map(|attribute| &mut attribute.g) {
                     self.expand(&mut body.node, depth + 1)?;
@@ -68,7 +67,7 @@ impl Inliner<'_> {
             if node.name.is_empty() {
                 node.name = format!("{}_{}", node.op_type, self.calls);
             }
-            let call = Call { function, node: &node, number: self.calls };
+            let call = Call { function, node: &node, number: self.calls, bytes: &self.bytes };
             let mut body = call.body().with_context(|| format!("node '{}' ({})", node.name, node.op_type))?;
             self.expand(&mut body, depth + 1)?;
             nodes.append(&mut body);
@@ -81,6 +80,8 @@ struct Call<'a> {
     function: &'a Function,
     node: &'a NodeProto,
     number: usize,
+    /// What all calls have made so far.
+    bytes: &'a Cell<usize>,
 }
 
 impl Call<'_> {
@@ -93,45 +94,63 @@ impl Call<'_> {
             ensure!(declared.any(|own| own == name), "its function has no attribute '{name}'");
         }
         let mut nodes = function.nodes.clone();
-        self.bind(&mut nodes);
+        self.bind(&mut nodes)?;
+        // A graph that is passed on as an attribute can gain levels with each call.
+        refuse_deep_nesting(&nodes, 0)?;
         // A function may give back one of its inputs, so results cannot simply be renamed.
         for (own, output) in function.outputs.iter().zip(&node.output).filter(|(_, output)| !output.is_empty()) {
-            let (name, input, output) = (node.name.clone(), vec![self.renamed(own)], vec![output.clone()]);
+            self.count(size_of::<NodeProto>() + node.name.len())?;
+            let (name, input, output) = (node.name.clone(), vec![self.renamed(own)?], vec![output.clone()]);
             nodes.push(NodeProto { name, op_type: "Identity".into(), input, output, ..Default::default() });
         }
         Ok(nodes)
     }
 
-    fn renamed(&self, name: &str) -> String {
-        match self.function.inputs.iter().position(|input| input == name) {
+    fn count(&self, bytes: usize) -> Result<()> {
+        self.bytes.set(self.bytes.get() + bytes);
+        ensure!(self.bytes.get() <= MOST_BYTES, "the model's functions expand past the limit of {MOST_BYTES} bytes");
+        Ok(())
+    }
+
+    fn renamed(&self, name: &str) -> Result<String> {
+        let name = match self.function.inputs.iter().position(|input| input == name) {
             Some(index) => self.node.input.get(index).cloned().unwrap_or_default(),
             None if name.is_empty() => String::new(),
             None => format!("{}#{}/{name}", self.function.name, self.number),
-        }
+        };
+        self.count(size_of::<String>() + name.len()).and(Ok(name))
     }
 
-    fn bind(&self, nodes: &mut [NodeProto]) {
+    fn bind(&self, nodes: &mut [NodeProto]) -> Result<()> {
         for (index, node) in nodes.iter_mut().enumerate() {
+            self.count(size_of::<NodeProto>() + node.encoded_len() + self.node.name.len())?;
             let own = if node.name.is_empty() { format!("{}_{index}", node.op_type) } else { node.name.clone() };
             node.name = format!("{}/{own}", self.node.name);
-            node.input.iter_mut().chain(&mut node.output).for_each(|name| *name = self.renamed(name));
-            node.attribute = std::mem::take(&mut node.attribute).into_iter().flat_map(|own| self.given(own)).collect();
+            for name in node.input.iter_mut().chain(&mut node.output) {
+                *name = self.renamed(name)?;
+            }
+            let attributes = std::mem::take(&mut node.attribute).into_iter();
+            node.attribute = attributes.filter_map(|own| self.given(own).transpose()).collect::<Result<_>>()?;
         }
+        Ok(())
     }
 
     /// An attribute of the body as this call has it. One that refers to an absent attribute is absent too.
-    fn given(&self, mut attribute: AttributeProto) -> Option<AttributeProto> {
+    fn given(&self, mut attribute: AttributeProto) -> Result<Option<AttributeProto>> {
+        self.count(size_of::<AttributeProto>())?;
         if !attribute.ref_attr_name.is_empty() {
             let mut candidates = self.node.attribute.iter().chain(&self.function.defaults);
-            let given = candidates.find(|given| given.name == attribute.ref_attr_name)?;
-            return Some(AttributeProto { name: attribute.name, ..given.clone() });
+            let given = candidates.find(|given| given.name == attribute.ref_attr_name);
+            self.count(given.map_or(0, Message::encoded_len))?;
+            return Ok(given.map(|given| AttributeProto { name: attribute.name, ..given.clone() }));
         }
         if let Some(graph) = &mut attribute.g {
             let ports = graph.input.iter_mut().chain(&mut graph.output).map(|port| &mut port.name);
-            let weights = graph.initializer.iter_mut().map(|tensor| &mut tensor.name);
-            ports.chain(weights).for_each(|name| *name = self.renamed(name));
-            self.bind(&mut graph.node);
+            for name in ports.chain(graph.initializer.iter_mut().map(|tensor| &mut tensor.name)) {
+                *name = self.renamed(name)?;
+            }
+            self.bind(&mut graph.node)?;
         }
-        Some(attribute)
+        Ok(Some(attribute))
     }
 }

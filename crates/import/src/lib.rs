@@ -3,6 +3,7 @@
 
 mod catalog;
 mod control;
+mod folder;
 mod functions;
 mod modules;
 mod node;
@@ -14,15 +15,19 @@ pub mod tract;
 
 pub use catalog::{catalog, operators};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use itertools::Itertools;
+use prost::{DecodeError, Message};
 use qfuse_ir::{Cause, Engine, Graph, mistaken};
 use std::{collections::BTreeMap, ops::RangeInclusive, path::Path};
-use tract_onnx::pb::{GraphProto, NodeProto};
-use tract_onnx::prelude::Framework;
+use tract_onnx::pb::{GraphProto, ModelProto, NodeProto};
 
 /// The versions of the default operator set whose definitions were checked.
 pub const OPSETS: RangeInclusive<i64> = 7..=29;
+
+/// Graphs within graphs. Every pass recurses into them, and so does the parser of a `.qf`.
+const MOST_NESTING: usize = 16;
+const DAMAGED: &str = "it is truncated, or not an ONNX file";
 
 pub struct Imported {
     /// Constants and shape arithmetic are folded.
@@ -40,13 +45,13 @@ pub fn load(path: &Path, engine: &dyn Engine) -> Result<Imported> {
 fn import(path: &Path, engine: &dyn Engine) -> Result<Imported> {
     let mut tensors = tensor::Reader::new(path)?;
     mistaken::refuse_other_formats(tensors.model_file())?;
-    let damaged = "it is truncated, or not an ONNX file";
-    let model = tract_onnx::onnx().proto_model_for_path(path).map_err(|_| anyhow::anyhow!(damaged))?;
-    let (mut graph, opsets) = (model.graph.context(damaged)?, model.opset_import);
+    let model = ModelProto::decode(tensors.model_file()).map_err(undecodable)?;
+    let (mut graph, opsets) = (model.graph.context(DAMAGED)?, model.opset_import);
     if !model.functions.is_empty() {
         functions::inline(&mut graph, tensors.model_file())?;
     }
 
+    refuse_deep_nesting(&graph.node, 0)?;
     let mut unsupported = BTreeMap::new();
     survey(&mut graph, &mut 0, &mut unsupported);
     refuse_unsupported(&unsupported)?;
@@ -55,8 +60,23 @@ fn import(path: &Path, engine: &dyn Engine) -> Result<Imported> {
     let opset = opsets.find(|set| is_standard(&set.domain)).context("it is truncated, or names no opset")?.version;
     ensure!(OPSETS.contains(&opset), "it has opset {opset}; qfuse reads {} to {}", OPSETS.start(), OPSETS.end());
     let modules = modules::paths(tensors.model_file());
-    let graph = scope::Importer { engine, opset, tensors: &mut tensors, modules, nodes_seen: 0 }.model(graph)?;
-    Ok(Imported { graph, source_hash: tensors.source_hash() })
+    let mut importer = scope::Importer { opset, tensors: &mut tensors, modules, nodes_seen: 0, turns: 0 };
+    let graph = importer.model(graph, engine)?;
+    Ok(Imported { graph, source_hash: tensors.source_hash()? })
+}
+
+/// prost tells its errors apart only in words.
+fn undecodable(error: DecodeError) -> anyhow::Error {
+    if error.to_string().contains("recursion limit") { too_deep() } else { anyhow!(DAMAGED) }
+}
+
+fn too_deep() -> anyhow::Error {
+    anyhow!("its graphs are nested deeper than the limit of {MOST_NESTING}")
+}
+
+fn refuse_deep_nesting(nodes: &[NodeProto], depth: usize) -> Result<()> {
+    ensure!(depth <= MOST_NESTING, too_deep());
+    nodes.iter().flat_map(nested).try_for_each(|body| refuse_deep_nesting(&body.node, depth + 1))
 }
 
 /// Refuses all the operators at once, each with the names of its nodes.
@@ -68,7 +88,7 @@ fn refuse_unsupported(unsupported: &BTreeMap<String, Vec<String>>) -> Result<()>
     if unsupported.is_empty() {
         return Ok(());
     }
-    let error = anyhow::anyhow!("unsupported operators: {}", unsupported.iter().map(describe).format(", "));
+    let error = anyhow!("unsupported operators: {}", unsupported.iter().map(describe).format(", "));
     Err(Cause::Unsupported(unsupported.keys().cloned().collect()).tag(error))
 }
 

@@ -2,10 +2,13 @@
 
 use crate::tensor::Reader;
 use anyhow::{Context, Result, bail, ensure};
-use qfuse_ir::{Builder, DType, Dim, Engine, Tensor, Value};
+use qfuse_ir::{Builder, DType, Dim, Tensor, Value};
 use std::ops::{Deref, DerefMut};
 use tract_onnx::pb::attribute_proto::AttributeType;
 use tract_onnx::pb::{AttributeProto, GraphProto};
+
+/// Translations make nodes for each entry of a list of axes or sizes.
+const LONGEST_LIST: usize = 1 << 16;
 
 pub(crate) struct Node<'a, 'b> {
     pub builder: &'a mut Builder<'b>,
@@ -14,8 +17,6 @@ pub(crate) struct Node<'a, 'b> {
     pub attributes: Vec<AttributeProto>,
     pub opset: i64,
     pub tensors: &'a mut Reader,
-    /// For the builders of nested graphs.
-    pub engine: &'a dyn Engine,
 }
 
 impl<'b> Deref for Node<'_, 'b> {
@@ -36,6 +37,11 @@ impl<'b> DerefMut for Node<'_, 'b> {
 pub(crate) fn resolve(axis: i64, rank: usize) -> Result<usize> {
     let resolved = usize::try_from(if axis < 0 { axis + rank as i64 } else { axis }).ok();
     resolved.filter(|&resolved| resolved < rank).with_context(|| format!("axis {axis} is out of range for rank {rank}"))
+}
+
+fn within_limit(length: usize) -> Result<usize> {
+    ensure!(length <= LONGEST_LIST, "it has a list of {length} axes or sizes, and the limit is {LONGEST_LIST}");
+    Ok(length)
 }
 
 impl Node<'_, '_> {
@@ -107,9 +113,11 @@ impl Node<'_, '_> {
 
     /// A list that older opsets have as an attribute and newer ones as an input, which must then be a constant.
     pub fn list(&mut self, name: &str, input: usize) -> Result<Option<Vec<i64>>> {
-        let Some(value) = self.optional(input) else { return self.ints(name) };
+        let Some(value) = self.optional(input) else {
+            return self.ints(name)?.map(|list| within_limit(list.len()).and(Ok(list))).transpose();
+        };
         let tensor = self.constant(value).with_context(|| format!("its {name} must be constant"))?;
-        Ok(Some(tensor.to_i64()))
+        self.length(value).map(|_| Some(tensor.to_i64()))
     }
 
     /// One element of a vector, as a vector.
@@ -125,7 +133,7 @@ impl Node<'_, '_> {
 
     /// The length of a vector, which must not depend on the call.
     pub fn length(&self, vector: Value) -> Result<usize> {
-        Dim::product(&self.shape(vector)?).size().context("the length of an input must be fixed")
+        within_limit(Dim::product(&self.shape(vector)?).size().context("the length of an input must be fixed")?)
     }
 
     /// Accepts attributes that cannot matter, such as those about element types that are not supported.

@@ -14,12 +14,13 @@ pub(crate) type Names = HashMap<String, Value>;
 pub(crate) type Outputs = Vec<(String, Value)>;
 
 pub(crate) struct Importer<'a> {
-    pub engine: &'a dyn Engine,
     pub opset: i64,
     pub tensors: &'a mut tensor::Reader,
     /// Module paths by node name.
     pub modules: HashMap<String, std::sync::Arc<str>>,
     pub nodes_seen: u32,
+    /// How often the body of a loop has been translated.
+    pub turns: usize,
 }
 
 fn input_type(input: &ValueInfoProto) -> Result<Type> {
@@ -61,13 +62,14 @@ fn captures(graph: &GraphProto) -> Vec<&str> {
 }
 
 impl Importer<'_> {
-    pub fn model(&mut self, graph: GraphProto) -> Result<Graph> {
-        let (mut builder, mut names) = (Builder::new(self.engine), Names::new());
+    pub fn model(&mut self, graph: GraphProto, engine: &dyn Engine) -> Result<Graph> {
+        let (mut builder, mut names) = (Builder::new(engine), Names::new());
         // Older exporters list the weights among the inputs too.
         let weights: HashSet<&String> = graph.initializer.iter().map(|tensor| &tensor.name).collect();
         for input in graph.input.iter().filter(|input| !weights.contains(&input.name)) {
-            let ty = input_type(input).with_context(|| format!("input '{}'", input.name))?;
-            let value = builder.apply(Op::Input(Port { name: input.name.clone(), ty }), &[])?;
+            let value =
+                input_type(input).and_then(|ty| builder.apply(Op::Input(Port { name: input.name.clone(), ty }), &[]));
+            let value = value.with_context(|| format!("input '{}'", input.name))?;
             ensure!(names.insert(input.name.clone(), value).is_none(), "two inputs are named '{}'", input.name);
         }
         let outputs = self.body(&mut builder, graph, names)?;
@@ -126,7 +128,6 @@ impl Importer<'_> {
             attributes: proto.attribute,
             opset: self.opset,
             tensors: self.tensors,
-            engine: self.engine,
         };
         if control::has(&proto.domain, &proto.op_type) {
             let control = Control::read(&mut node, &proto.op_type)?;

@@ -1,17 +1,16 @@
 //! Decodes ONNX tensors, inline or in external files.
 
+use crate::folder::Folder;
 use anyhow::{Context, Result, ensure};
 use memmap2::Mmap;
 pub(crate) use qfuse_ir::proto::dtype;
-use qfuse_ir::{DType, Tensor, mistaken, proto};
+use qfuse_ir::{DType, Tensor, byte_count, mistaken, proto};
 use std::path::{Component, Path, PathBuf};
 use std::{collections::BTreeMap, fs::File, sync::Arc};
 use tract_onnx::pb::{StringStringEntryProto, TensorProto, tensor_proto::DataLocation};
 
-const HASHED_AT_ONCE: usize = 1 << 24;
-
 pub(crate) struct Reader {
-    folder: PathBuf,
+    path: PathBuf,
     model: Arc<Mmap>,
     external: BTreeMap<String, Arc<Mmap>>,
 }
@@ -26,24 +25,19 @@ fn map(path: &Path) -> Result<Arc<Mmap>> {
 
 impl Reader {
     pub fn new(model: &Path) -> Result<Self> {
-        Ok(Self { folder: model.parent().unwrap_or(model).into(), model: map(model)?, external: BTreeMap::new() })
+        Ok(Self { path: model.into(), model: map(model)?, external: BTreeMap::new() })
     }
 
     pub fn model_file(&self) -> &[u8] {
         &self.model
     }
 
-    pub fn source_hash(&self) -> String {
+    pub fn source_hash(&self) -> Result<String> {
         let mut hasher = blake3::Hasher::new();
         for file in std::iter::once(&self.model).chain(self.external.values()) {
-            // A piece at a time, so that hashing does not leave a large model in memory.
-            for start in (0..file.len()).step_by(HASHED_AT_ONCE) {
-                let range = start..file.len().min(start + HASHED_AT_ONCE);
-                hasher.update(&file[range.clone()]);
-                Tensor::mapped(DType::U8, &[range.len()], file, range).iter().for_each(Tensor::release_pages);
-            }
+            Tensor::stream(file, 0..file.len(), |piece| _ = hasher.update(piece))?;
         }
-        hasher.finalize().to_string()
+        Ok(hasher.finalize().to_string())
     }
 
     pub fn read(&mut self, stored: TensorProto) -> Result<Tensor> {
@@ -71,15 +65,15 @@ impl Reader {
         let number =
             |key: &str| field(key).map(|text| text.parse::<usize>().with_context(|| format!("its {key} is '{text}'")));
         let location = field("location").context("its external data has no location")?;
-        let path = self.folder.join(location);
+        let path = self.path.with_file_name(location);
         let mut open = || -> Result<Tensor> {
             let inside =
                 Path::new(location).components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir));
             ensure!(inside, "it lies outside the model's folder");
             if !self.external.contains_key(location) {
-                self.external.insert(location.clone(), map(&path)?);
+                self.external.insert(location.clone(), map(&Folder::of(&self.path)?.admit(&path)?)?);
             }
-            let size = shape.iter().fold(dtype.size(), |size, &dim| size.saturating_mul(dim));
+            let size = byte_count(dtype, shape)?;
             let (start, length) = (number("offset").unwrap_or(Ok(0))?, number("length").unwrap_or(Ok(size))?);
             Tensor::mapped(dtype, shape, &self.external[location], start..start.saturating_add(length))
         };

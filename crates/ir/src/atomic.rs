@@ -5,6 +5,8 @@ use std::{fs::File, path::Path};
 pub fn write_atomically(path: &Path, executable: bool, fill: impl FnOnce(&mut File) -> Result<()>) -> Result<()> {
     let write = || -> Result<()> {
         let mut builder = tempfile::Builder::new();
+        // A process that is killed leaves it behind, so it is not hidden.
+        builder.prefix("qfuse-").suffix(".partial");
         #[cfg(unix)]
         builder.permissions(std::os::unix::fs::PermissionsExt::from_mode(if executable { 0o777 } else { 0o666 }));
         let mut file = builder.tempfile_in(path.parent().unwrap_or(Path::new("")))?;

@@ -1,13 +1,14 @@
 //! Builds graphs that are simple from the start: constants and shape arithmetic are folded, identities vanish, and
 //! equal nodes are shared.
 
+use crate::allowance::Allowance;
 use crate::op::{Bodies, Sizes};
 use crate::{Binary, DType, Dim, Element, Graph, NodeId, Op, Operands, Origin, Reduction, Shape, Tensor, Type, Unary};
 use crate::{Value, Values, fold, with_element};
 use anyhow::{Context, Result};
 use itertools::Itertools;
 use smallvec::smallvec;
-use std::collections::HashMap;
+use std::{cell::RefCell, collections::HashMap, rc::Rc};
 
 /// Folding may make a constant this much larger than its operands. Anything more is computed in each call.
 const MOST_FOLDED_GROWTH: usize = 1 << 20;
@@ -24,6 +25,7 @@ pub struct Builder<'a> {
     graph: Graph,
     engine: &'a dyn Engine,
     shared: HashMap<(Op, Operands), Values>,
+    allowance: Rc<RefCell<Allowance>>,
     /// For images that are a transpose away from having their channels last, that form.
     pub(crate) sources: HashMap<Value, Value>,
     /// Given to the nodes that are added.
@@ -46,10 +48,16 @@ impl<'a> Builder<'a> {
             graph: Graph::default(),
             engine,
             shared: HashMap::new(),
+            allowance: Rc::default(),
             sources: HashMap::new(),
             origin: Origin::default(),
             folds_dequantize: false,
         }
+    }
+
+    /// A builder for a graph inside this one. The two share one limit on folding.
+    pub fn nested(&self) -> Self {
+        Self { allowance: self.allowance.clone(), ..Self::new(self.engine) }
     }
 
     pub fn finish(mut self, outputs: Vec<(String, Value)>) -> Graph {
@@ -74,9 +82,11 @@ impl<'a> Builder<'a> {
 
     fn simplified(&mut self, op: &Op, operands: &Operands) -> Result<Values> {
         let mut types = self.graph.infer(op, operands)?;
-        anyhow::ensure!(!types.is_empty(), "it has no results");
         let present = operands.iter().flatten().copied().collect_vec();
         let Some(&first) = present.first() else {
+            if let Op::Constant(tensor) = op {
+                self.allowance.borrow_mut().earn(tensor);
+            }
             let origin = if op.is_kernel() { self.origin.clone() } else { Origin::default() };
             return Ok(self.graph.append(op.clone(), operands, types, origin));
         };
@@ -122,14 +132,15 @@ impl<'a> Builder<'a> {
         let constants: Option<Vec<&Tensor>> = operands.iter().flatten().map(|&value| self.constant(value)).collect();
         let (Some(constants), Some(shape)) = (constants, types[0].fixed_shape()) else { return Ok(None) };
         let most = constants.iter().map(|tensor| tensor.count()).sum::<usize>() + MOST_FOLDED_GROWTH;
-        let small =
-            shape.iter().try_fold(1usize, |count, &size| count.checked_mul(size)).is_some_and(|count| count <= most);
-        if !small || *op == Op::Dequantize && !self.folds_dequantize || !op.bodies().is_empty() {
+        let taps = if let Op::Pool { window, .. } = op { window.taps() } else { 1 };
+        let work = shape.iter().product::<usize>().saturating_mul(taps);
+        if work > most || *op == Op::Dequantize && !self.folds_dequantize || !op.bodies().is_empty() {
             return Ok(None);
         }
         let tensors = if *op == Op::Reshape {
             vec![constants[0].reshaped(&shape)?]
         } else {
+            self.allowance.borrow_mut().spend(work)?;
             let mut alone = Graph::default();
             let mut copy =
                 |node: NodeId| alone.add(self[node].op.clone(), &[], Origin::default()).map(|values| values[0]);
@@ -141,7 +152,15 @@ impl<'a> Builder<'a> {
             constants.into_iter().for_each(Tensor::release_pages);
             results
         };
-        tensors.into_iter().map(|tensor| self.tensor(tensor)).collect::<Result<_>>().map(Some)
+        tensors.into_iter().map(|tensor| self.made(0, || Ok(tensor))).collect::<Result<_>>().map(Some)
+    }
+
+    /// Adds a constant that the model does not hold, if the limit on folding has room for this many elements.
+    pub fn made(&mut self, elements: usize, make: impl FnOnce() -> Result<Tensor>) -> Result<Value> {
+        self.allowance.borrow_mut().spend(elements)?;
+        let tensor = make()?;
+        self.allowance.borrow_mut().note(&tensor);
+        self.tensor(tensor)
     }
 
     /// Adds a node with all its operands present, and gives its first result.

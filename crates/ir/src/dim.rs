@@ -1,12 +1,14 @@
 //! Symbolic sizes: polynomials with integer coefficients over sizes that only a call knows.
 
 use itertools::Itertools;
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize, de::Error};
 use std::collections::{BTreeMap, BTreeSet};
 use std::{fmt, ops, sync::Arc};
 
 /// Larger polynomials become [`Dim::Unknown`]. Real models need two or three terms.
 const MOST_ATOMS: usize = 64;
+/// So do those that nest deeper, which a `.qf` could not hold. Each strided layer adds a level.
+const MOST_DEPTH: usize = 20;
 
 /// `==` compares the written form. Use [`Dim::same`] to ask whether two sizes are equal in every call.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
@@ -14,7 +16,7 @@ const MOST_ATOMS: usize = 64;
 pub enum Dim {
     Fixed(i64),
     /// Sorted terms, each a sorted product of atoms with its coefficient.
-    Symbolic(Arc<Vec<(Vec<Atom>, i64)>>),
+    Symbolic(#[serde(deserialize_with = "in_normal_form")] Arc<Polynomial>),
     /// Known only once the node that gives it has its operands.
     Unknown,
 }
@@ -31,7 +33,29 @@ pub enum Atom {
     Broadcast(BTreeSet<Dim>),
 }
 
+type Polynomial = Vec<(Vec<Atom>, i64)>;
 type Terms = BTreeMap<Vec<Atom>, i64>;
+
+/// All reasoning about sizes counts on their one written form, so a file gets no other in.
+fn in_normal_form<'de, D: Deserializer<'de>>(stored: D) -> Result<Arc<Polynomial>, D::Error> {
+    let terms = Arc::<Polynomial>::deserialize(stored)?;
+    let is_sound = |atom: &Atom| !matches!(atom, Atom::Quotient(_, ..=0)) && atom.parts().all(Dim::is_known);
+    let is_normal = terms.iter().all(|(atoms, _)| atoms.is_sorted() && atoms.iter().all(is_sound))
+        && Dim::from_terms(terms.iter().cloned().map(Some)) == Dim::Symbolic(terms.clone());
+    if is_normal { Ok(terms) } else { Err(Error::custom("a size is not in normal form")) }
+}
+
+impl Atom {
+    fn parts(&self) -> impl Iterator<Item = &Dim> {
+        let (first, second, set) = match self {
+            Self::Symbol(_) => (None, None, None),
+            Self::Quotient(dividend, _) => (Some(dividend), None, None),
+            Self::Min(a, b) => (Some(a), Some(b), None),
+            Self::Broadcast(sizes) => (None, None, Some(sizes)),
+        };
+        first.into_iter().chain(second).chain(set.into_iter().flatten())
+    }
+}
 
 impl Dim {
     pub fn symbol(name: &str) -> Self {
@@ -64,19 +88,21 @@ impl Dim {
             return Self::Fixed(sum.values().sum());
         }
         Some(Self::Symbolic(Arc::new(sum.into_iter().collect())))
-            .filter(|dim| dim.atom_count() <= MOST_ATOMS)
+            .filter(|dim| dim.atom_count() <= MOST_ATOMS && dim.depth() <= MOST_DEPTH)
             .unwrap_or(Self::Unknown)
     }
 
+    fn atoms(&self) -> impl Iterator<Item = &Atom> {
+        let terms = if let Self::Symbolic(terms) = self { &terms[..] } else { &[] };
+        terms.iter().flat_map(|(atoms, _)| atoms)
+    }
+
     fn atom_count(&self) -> usize {
-        let Self::Symbolic(terms) = self else { return 0 };
-        let within = |atom: &Atom| match atom {
-            Atom::Symbol(_) => 0,
-            Atom::Quotient(dividend, _) => dividend.atom_count(),
-            Atom::Min(a, b) => a.atom_count() + b.atom_count(),
-            Atom::Broadcast(sizes) => sizes.iter().map(Self::atom_count).sum(),
-        };
-        terms.iter().flat_map(|(atoms, _)| atoms).map(|atom| 1 + within(atom)).sum()
+        self.atoms().map(|atom| 1 + atom.parts().map(Self::atom_count).sum::<usize>()).sum()
+    }
+
+    fn depth(&self) -> usize {
+        self.atoms().flat_map(Atom::parts).map(|part| 1 + part.depth()).max().unwrap_or(0)
     }
 
     fn as_atom(&self) -> Option<&Atom> {
@@ -333,6 +359,24 @@ mod tests {
         assert_eq!(both.evaluate(&|name| Some(if name == "a" { 1 } else { 7 })), Some(7));
         assert_eq!(a.smaller(&Dim::Fixed(512)).broadcast(&a), Some(a.clone()));
         assert_ne!(a.smaller(&Dim::Fixed(1)).broadcast(&b), Some(b));
+    }
+
+    #[test]
+    fn every_size_that_can_be_made_can_be_stored_and_no_other() {
+        let halved = std::iter::successors(Some(Dim::symbol("a")), |size| Some((size + &Dim::Fixed(1)).quotient(2)));
+        let known = halved.take(100).take_while(Dim::is_known).collect_vec();
+        assert_eq!(known.len(), MOST_DEPTH + 1);
+        assert_eq!(serde_json::from_str::<Vec<Dim>>(&serde_json::to_string(&known).unwrap()).unwrap(), known);
+        let [a, b] = ["a", "b"].map(|name| format!(r#"{{"symbol":"{name}"}}"#));
+        for (terms, is_read) in [
+            (format!("[[[{a},{b}],1]]"), true),
+            (format!("[[[{b},{a}],1]]"), false),
+            (format!("[[[{a}],0]]"), false),
+            (format!(r#"[[[{{"quotient":[[[[{a}],1]],0]}}],1]]"#), false),
+            ("[]".into(), false),
+        ] {
+            assert_eq!(serde_json::from_str::<Dim>(&terms).is_ok(), is_read, "{terms}");
+        }
     }
 
     #[test]

@@ -1,5 +1,6 @@
 //! The graph that every stage of qfuse reads and writes: its operators, types and symbolic sizes, and its files.
 
+mod allowance;
 mod atomic;
 mod build;
 mod cause;
@@ -37,4 +38,4 @@ pub use part::Part;
 pub use qfuse_scalar::*;
 pub use tensor::{Feed, Tensor, TensorView};
 pub use tokens::TokenAxes;
-pub use types::{Shape, Type, show_shape};
+pub use types::{Shape, Type, byte_count, show_shape};

@@ -2,27 +2,32 @@
 //!
 //! A `.qf` is a safetensors file. Its tensors are the constants, row-major, and its one metadata entry, `qfuse`, is
 //! JSON with the format version and the nodes in order. Types are not stored: loading infers, and so verifies, them.
+//! Its last tensor is the CRC-32 of all before it, since a flipped bit in a weight would give wrong answers in silence.
 //! An executable is the runner, padding, a `.qf`, the `.qf`'s offset as 8 little-endian bytes, and [`TRAILER`].
 
 use crate::{
     Accuracy, Bodies, Cause, DType, Graph, Miss, Model, NodeId, Op, Operands, Origin, Padding, Tensor, Text, Value,
     mistaken, write_atomically,
 };
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
+use crc32fast::Hasher;
 use itertools::Itertools;
 use memmap2::Mmap;
 use safetensors::tensor::{Metadata, TensorInfo};
 use safetensors::{Dtype, SafeTensors};
 use serde::{Deserialize, Serialize};
-use std::io::{BufWriter, Read, Write};
-use std::{fs::File, path::Path, sync::Arc};
+use std::io::{BufWriter, Read, Seek, SeekFrom, Write};
+use std::{fs::File, ops::Range, path::Path, sync::Arc};
 
-pub const FORMAT_VERSION: u32 = 1;
+pub const FORMAT_VERSION: u32 = 2;
 const KEY: &str = "qfuse";
 /// What follows the header's length in every `.qf`.
 const SIGNATURE: &[u8] = br#"{"__metadata__":{"qfuse":"#;
 const TRAILER: &[u8] = b"qfuse-executable";
 const TOKENIZER: &str = "tokenizer";
+const CHECKSUM: &str = "checksum";
+/// That of safetensors.
+const MOST_HEADER_BYTES: usize = 100_000_000;
 const ALIGNMENT: usize = 64;
 
 #[derive(Serialize, Deserialize)]
@@ -128,6 +133,7 @@ fn restore(stored: StoredGraph, tensor: &impl Fn(&str, DType, &[usize]) -> Resul
         ensure!(exists, "output '{name}' does not exist");
         graph.outputs.push((name, output));
     }
+    ensure!(!graph.outputs.is_empty(), "it has no outputs");
     Ok(graph)
 }
 
@@ -145,10 +151,13 @@ pub fn write(model: &Model, out: &mut impl Write) -> Result<()> {
         text: model.text.clone(),
     };
     let json = serde_json::to_string(&Header { version: FORMAT_VERSION, model })?;
+    // JSON has no infinity, and its parser has a limit on nesting.
+    serde_json::from_str::<Header<StoredModel>>(&json)
+        .context("a .qf cannot hold it: an attribute is not finite, or it nests too deeply")?;
     // The format allows no gaps, so this order is what aligns tensors: to a cache line where their sizes allow.
     tensors.sort_by_key(|(_, tensor)| std::cmp::Reverse((tensor.bytes().len() | ALIGNMENT).trailing_zeros()));
-    let mut end = 0;
-    let infos = tensors.iter().map(|(name, tensor)| {
+    let (mut end, checksum) = (0, (CHECKSUM.into(), Tensor::vector(vec![0u8; size_of::<u32>()])));
+    let infos = tensors.iter().chain([&checksum]).map(|(name, tensor)| {
         let start = end;
         end += tensor.bytes().len();
         let (dtype, shape) = (stored_dtype(tensor.dtype()), tensor.shape().to_vec());
@@ -156,9 +165,15 @@ pub fn write(model: &Model, out: &mut impl Write) -> Result<()> {
     });
     let mut header = serde_json::to_vec(&Metadata::new(Some([(KEY.into(), json)].into()), infos.collect())?)?;
     header.resize((header.len() + 8).next_multiple_of(ALIGNMENT) - 8, b' ');
-    out.write_all(&(header.len() as u64).to_le_bytes())?;
-    out.write_all(&header)?;
-    Ok(tensors.iter().try_for_each(|(_, tensor)| out.write_all(tensor.bytes()).map(|()| tensor.release_pages()))?)
+    ensure!(header.len() <= MOST_HEADER_BYTES, "its graph takes more than the limit of {MOST_HEADER_BYTES} bytes");
+    let (start, mut sum) =
+        (Tensor::vector([&(header.len() as u64).to_le_bytes(), &header[..]].concat()), Hasher::new());
+    for part in [&start].into_iter().chain(tensors.iter().map(|(_, tensor)| tensor)) {
+        sum.update(part.bytes());
+        out.write_all(part.bytes())?;
+        part.release_pages();
+    }
+    Ok(out.write_all(&sum.finalize().to_le_bytes())?)
 }
 
 pub fn save(model: &Model, path: &Path) -> Result<()> {
@@ -182,10 +197,22 @@ pub fn save_executable(model: &Model, runner: &Path, path: &Path) -> Result<()> 
     })
 }
 
-/// Whether the file starts as a `.qf` does.
+/// Whether the file starts as a `.qf` does, or ends as an executable does.
 pub fn is_qf(path: &Path) -> bool {
-    let mut start = [0; 8 + SIGNATURE.len()];
-    File::open(path).and_then(|mut file| file.read_exact(&mut start)).is_ok() && start.ends_with(SIGNATURE)
+    let has = |place: SeekFrom, wanted: &[u8]| {
+        let mut found = vec![0; wanted.len()];
+        File::open(path).and_then(|mut file| file.seek(place).and_then(|_| file.read_exact(&mut found))).is_ok()
+            && found == wanted
+    };
+    // Opening a pipe would wait for ever.
+    path.is_file() && (has(SeekFrom::Start(8), SIGNATURE) || has(SeekFrom::End(-(TRAILER.len() as i64)), TRAILER))
+}
+
+fn verify_checksum(map: &Arc<Mmap>, file: Range<usize>) -> Result<()> {
+    let (mut sum, end) = (Hasher::new(), file.end - size_of::<u32>());
+    Tensor::stream(map, file.start..end, |piece| sum.update(piece))?;
+    ensure!(sum.finalize().to_le_bytes() == map[end..file.end], "it is damaged: its checksum does not match");
+    Ok(())
 }
 
 fn read(map: &Arc<Mmap>) -> Result<Model> {
@@ -200,11 +227,17 @@ fn read(map: &Arc<Mmap>) -> Result<Model> {
     let (length, metadata) =
         SafeTensors::read_metadata(bytes.context("it is not a .qf file")?).context("it is truncated or damaged")?;
     let json = metadata.metadata().as_ref().and_then(|entries| entries.get(KEY)).context("it holds no graph")?;
-    let Header { version, model: serde::de::IgnoredAny } = serde_json::from_str(json)?;
-    if version != FORMAT_VERSION {
-        bail!("it has format version {version}, and this qfuse reads version {FORMAT_VERSION}");
+    let damaged = "its graph is damaged";
+    let Header { version, model: serde::de::IgnoredAny } = serde_json::from_str(json).context(damaged)?;
+    ensure!(
+        version <= FORMAT_VERSION,
+        "it has format version {version}, and this qfuse reads up to version {FORMAT_VERSION}; upgrade qfuse"
+    );
+    // Version 1 has none, but the version may be what is damaged.
+    if version != 1 || metadata.info(CHECKSUM).is_some() {
+        verify_checksum(map, start..end)?;
     }
-    let stored: StoredModel = serde_json::from_str::<Header<_>>(json)?.model;
+    let stored: StoredModel = serde_json::from_str::<Header<_>>(json).context(damaged)?.model;
     let data = start + 8 + length;
     let tensor = |name: &str, dtype: DType, shape: &[usize]| {
         let (from, to) = metadata.info(name).context("it is missing")?.data_offsets;
@@ -217,7 +250,7 @@ fn read(map: &Arc<Mmap>) -> Result<Model> {
     };
     Ok(Model {
         text: stored.text.map(with_tokenizer).transpose()?,
-        graph: restore(stored.graph, &tensor)?,
+        graph: restore(stored.graph, &tensor).context(damaged)?,
         misses: stored.misses,
         accuracy: stored.accuracy,
         source_hash: stored.source_hash,

@@ -1,5 +1,5 @@
-use crate::{DType, Element, show_shape, with_element};
-use anyhow::{Context, Result, ensure};
+use crate::{DType, Element, byte_count, show_shape, with_element};
+use anyhow::{Result, ensure};
 use bytemuck::{Pod, cast_slice};
 use memmap2::Mmap;
 use std::hash::{Hash, Hasher};
@@ -7,6 +7,8 @@ use std::{fmt, fs::File, ops::Range, sync::Arc};
 
 /// Up to this many bytes, tensors are equal when their contents are. Larger ones are handles, equal only to their clones.
 const COMPARED_BYTES: usize = 256;
+
+const STREAMED_BYTES: usize = 4 << 20;
 
 /// Named arrays: the inputs or outputs of one call.
 pub type Feed = Vec<(String, Tensor)>;
@@ -79,6 +81,17 @@ impl Tensor {
         Self::checked(dtype, shape, Storage::Mapped(map.clone(), range))
     }
 
+    /// Visits some bytes of a file a piece at a time, so that they are never all in memory.
+    pub fn stream(map: &Arc<Mmap>, bytes: Range<usize>, mut visit: impl FnMut(&[u8])) -> Result<()> {
+        for start in bytes.clone().step_by(STREAMED_BYTES) {
+            let piece = start..bytes.end.min(start + STREAMED_BYTES);
+            let piece = Self::mapped(DType::U8, &[piece.len()], map, piece)?;
+            visit(piece.bytes());
+            piece.release_pages();
+        }
+        Ok(())
+    }
+
     /// Reads a tensor as files hold it, with 4-bit elements two to a byte, the first in the low half.
     /// `read` is given the type and shape of what lies in the file.
     pub fn from_stored(
@@ -89,7 +102,7 @@ impl Tensor {
         if !matches!(dtype, DType::U4 | DType::I4) {
             return read(dtype, shape);
         }
-        let count = shape.iter().fold(1usize, |count, &size| count.saturating_mul(size));
+        let count = byte_count(dtype, shape)?;
         let (pairs, sign) = (read(DType::U8, &[count.div_ceil(2)])?, if dtype == DType::I4 { 8 } else { 0 });
         let halves: Vec<[u8; 2]> = pairs
             .bytes()
@@ -181,10 +194,8 @@ impl Tensor {
 
 impl TensorView<'_> {
     pub fn check_size(&self) -> Result<()> {
-        let size = self.shape.iter().try_fold(self.dtype.size(), |size, &dim| size.checked_mul(dim));
-        let describe = || format!("{}{}", self.dtype, show_shape(self.shape));
-        let size = size.with_context(|| format!("{} is too large", describe()))?;
-        ensure!(size == self.bytes.len(), "{} takes {size} bytes, but it has {}", describe(), self.bytes.len());
+        let (Self { dtype, shape, bytes }, size) = (self, byte_count(self.dtype, self.shape)?);
+        ensure!(size == bytes.len(), "{dtype}{} takes {size} bytes, but it has {}", show_shape(shape), bytes.len());
         Ok(())
     }
 

@@ -1,4 +1,5 @@
 use crate::{DType, Dim, Tensor};
+use anyhow::{Result, bail, ensure};
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
@@ -6,6 +7,9 @@ use std::fmt;
 
 /// The longest integer vector whose elements are tracked, and the highest rank allowed.
 pub(crate) const MOST_TRACKED: usize = 32;
+
+/// No machine has this much, and sums and small multiples of it cannot overflow.
+const MOST_BYTES: usize = 1 << 46;
 
 pub type Shape = SmallVec<[Dim; 5]>;
 
@@ -24,6 +28,15 @@ pub fn show_shape(shape: &[impl fmt::Display]) -> String {
     format!("[{}]", shape.iter().join(","))
 }
 
+/// The bytes of a tensor, if its rank and sizes are within the limits.
+pub fn byte_count(dtype: DType, shape: &[usize]) -> Result<usize> {
+    ensure!(shape.len() <= MOST_TRACKED, "it has rank {}, and the limit is {MOST_TRACKED}", shape.len());
+    // Zeros are left out, so that no product of some of the sizes can overflow either.
+    let bound = shape.iter().fold(dtype.size(), |bytes, &size| bytes.saturating_mul(size.max(1)));
+    ensure!(bound < MOST_BYTES, "{dtype}{} is too large", show_shape(shape));
+    Ok(if shape.contains(&0) { 0 } else { bound })
+}
+
 impl Type {
     pub fn new(dtype: DType, shape: impl IntoIterator<Item = impl Into<Dim>>) -> Self {
         Self { dtype, shape: Some(shape.into_iter().map(Into::into).collect()), elements: None }
@@ -33,6 +46,13 @@ impl Type {
         let tracked = !tensor.dtype().is_float() && tensor.shape().len() <= 1 && tensor.count() <= MOST_TRACKED;
         let elements = tracked.then(|| tensor.to_i64().into_iter().map(Dim::Fixed).collect());
         Self { elements, ..Self::new(tensor.dtype(), tensor.shape().iter().copied()) }
+    }
+
+    /// Refuses a type that no tensor can have.
+    pub(crate) fn check(&self) -> Result<()> {
+        let sizes = self.shape.iter().flatten().map(|size| usize::try_from(size.fixed().unwrap_or(1)));
+        let Ok(sizes) = sizes.collect::<Result<SmallVec<[usize; 8]>, _>>() else { bail!("a size is negative") };
+        byte_count(self.dtype, &sizes).map(drop)
     }
 
     /// The shape, if every size is a number.

@@ -104,20 +104,16 @@ fn keep_float(plan: &mut Plan, pattern: &str) -> Result<()> {
     let glob = glob::Pattern::new(&format!("*{}*", pattern.trim_matches('*')))
         .with_context(|| format!("the pattern '{pattern}' is not valid"))?;
     let graph = plan.graph;
-    let matches = |node: NodeId| graph[node].origin.labels().any(|label| glob.matches(label));
-    let has_inside = |node: NodeId| {
-        graph[node]
-            .op
-            .bodies()
-            .iter()
-            .any(|body| body.nodes().any(|inner| body[inner].origin.labels().any(|label| glob.matches(label))))
-    };
-    ensure!(
-        graph.nodes().any(|node| matches(node) || has_inside(node)),
-        "no node or module matches the pattern '{pattern}'"
-    );
-    plan.precisions.retain(|&node, _| !matches(node) && !has_inside(node));
+    let matches = |node| has_label(graph, node, &glob);
+    ensure!(graph.nodes().any(matches), "no node or module matches the pattern '{pattern}'");
+    plan.precisions.retain(|&node, _| !matches(node));
     Ok(())
+}
+
+/// Whether the node, or any inside it, has a label that matches.
+fn has_label(graph: &Graph, node: NodeId, glob: &glob::Pattern) -> bool {
+    graph[node].origin.labels().any(|label| glob.matches(label))
+        || graph[node].op.bodies().iter().any(|body| body.nodes().any(|inner| has_label(body, inner, glob)))
 }
 
 /// Moves units to the next wider type until `measure`, which gives noise over signal, is within `allowed`.

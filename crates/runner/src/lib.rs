@@ -11,4 +11,4 @@ pub use arguments::{BenchArgs, InputArgs, MachineArgs, one_of};
 pub use output::{Format, exit, print};
 pub use program::main;
 pub use run::RunArgs;
-pub use serve::ServeArgs;
+pub use serve::{ServeArgs, Server};

@@ -29,11 +29,19 @@ pub(crate) fn send(text: impl Display) -> Result<bool> {
     }
 }
 
+/// Names come from files, and must not steer a terminal. Their control characters are written as JSON has them.
 pub fn print(text: impl Display) -> Result<()> {
-    send(text).map(drop)
+    let mut shown = String::new();
+    for letter in text.to_string().chars() {
+        match letter {
+            _ if !letter.is_control() || matches!(letter, '\n' | '\t') => shown.push(letter),
+            _ => shown += &format!("\\u{:04x}", u32::from(letter)),
+        }
+    }
+    send(shown).map(drop)
 }
 
-/// One line on standard error, which may well be closed. Names in it come from files, and must not steer a terminal.
+/// One line on standard error, which may well be closed.
 pub(crate) fn log(text: impl Display) {
     _ = writeln!(io::stderr(), "{}", text.to_string().replace(char::is_control, "\u{fffd}"));
 }

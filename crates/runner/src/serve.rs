@@ -13,6 +13,9 @@ use serde_json::{Value, json, value::RawValue};
 use std::collections::BTreeMap;
 use std::io::{BufRead, Read};
 
+/// All their answers are held until the last is there.
+const MOST_TEXTS: usize = 1 << 16;
+
 #[derive(Args)]
 pub struct ServeArgs {
     /// Refuse a request that is longer
@@ -66,13 +69,20 @@ fn refusal(id: Option<&RawValue>, line: usize, error: &anyhow::Error) -> Result<
     Ok(serde_json::to_string(&Reply { id, body: Body::Error(format!("line {line}: {error:#}")) })?)
 }
 
-struct Server {
+/// A model that answers requests.
+pub struct Server {
     session: Session,
     tokenizer: Result<Tokenizer>,
 }
 
 impl Server {
-    fn reply(&self, request: &[u8], line: usize) -> Result<String> {
+    pub fn new(model: &Model, machine: Machine) -> Result<Self> {
+        let (session, tokenizer) = crate::run::open(model, machine)?;
+        Ok(Self { session, tokenizer: if model.text.is_some() { Ok(tokenizer?) } else { tokenizer } })
+    }
+
+    /// One line of JSON, for a bad request too.
+    pub fn reply(&self, request: &[u8], line: usize) -> Result<String> {
         match serde_json::from_slice::<Fields>(request) {
             Ok(mut fields) => {
                 let id = fields.remove("id");
@@ -94,6 +104,7 @@ impl Server {
             Body::Outputs(json::Arrays(&outputs))
         } else {
             let samples = Sample::zip(strings(fields, "text")?.context(usage)?, strings(fields, "pair")?)?;
+            ensure!(samples.len() <= MOST_TEXTS, "it has {} texts, and the limit is {MOST_TEXTS}", samples.len());
             let tokenizer = self.tokenizer.as_ref().map_err(|error| anyhow!("{error:#}"))?;
             Body::Results(tokenizer.answer(&self.session, &samples)?)
         };
@@ -113,9 +124,9 @@ impl Server {
 
 impl ServeArgs {
     pub fn serve(&self, model: Model, machine: Machine) -> Result<()> {
-        let (session, tokenizer) = crate::run::open(&model, machine)?;
-        let tokenizer = if model.text.is_some() { Ok(tokenizer?) } else { tokenizer };
+        let server = Server::new(&model, machine)?;
         drop(model);
+        let Server { session, tokenizer } = &server;
         let [inputs, outputs] =
             [session.inputs(), session.outputs()].map(|ports| ports.iter().map(describe).collect_vec());
         let max_tokens = tokenizer.as_ref().ok().map(Tokenizer::max_tokens);
@@ -123,7 +134,7 @@ impl ServeArgs {
         let mut is_heard = send(
             json!({"ready": true, "inputs": inputs, "outputs": outputs, "max_tokens": max_tokens, "max_request": limit}),
         )?;
-        let (server, mut input, mut line) = (Server { session, tokenizer }, std::io::stdin().lock(), 0);
+        let (mut input, mut line) = (std::io::stdin().lock(), 0);
         while is_heard {
             let mut request = vec![];
             let read = input.by_ref().take(limit.saturating_add(1)).read_until(b'\n', &mut request);

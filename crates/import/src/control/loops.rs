@@ -9,6 +9,9 @@ use qfuse_ir::{Binary, Bodies, Builder, DType, Dim, Graph, Op, Shape, Type, Valu
 use std::sync::Arc;
 use tract_onnx::pb::GraphProto;
 
+/// A body is translated until its shapes settle, and so each loop inside it, which multiplies.
+const MOST_TURNS: usize = 1 << 14;
+
 /// A `Scan` is a `Loop` that reads one element of each sequence in each turn, and has no condition.
 pub(crate) struct Loop {
     body: GraphProto,
@@ -108,7 +111,9 @@ impl Walk {
 impl Importer<'_> {
     /// The body, for carried values of these shapes.
     fn turn(&mut self, outer: &Builder, how: &Loop, shapes: &[Option<Shape>], captured: &Outputs) -> Result<Graph> {
-        let (mut builder, is_scan) = (Builder::new(self.engine), !how.sequences.is_empty());
+        self.turns += 1;
+        ensure!(self.turns <= MOST_TURNS, "the shapes of the model's loops do not settle within {MOST_TURNS} passes");
+        let (mut builder, is_scan) = (outer.nested(), !how.sequences.is_empty());
         let mut declared = how.body.input.iter().map(|port| port.name.clone());
         let turn = input(&mut builder, "#turn", DType::I64, Some(&Shape::new()))?;
         let going = input(&mut builder, "#going", DType::Bool, Some(&Shape::new()))?;

@@ -12,6 +12,9 @@ use tract_onnx::pb::GraphProto;
 
 pub(crate) const OPERATORS: [&str; 3] = ["If", "Loop", "Scan"];
 
+/// A formula names a symbol of a nested graph, whose own formulas may repeat that name many times.
+const LONGEST_FORMULA: usize = 4096;
+
 pub(crate) fn has(domain: &str, operator: &str) -> bool {
     crate::is_standard(domain) && OPERATORS.contains(&operator)
 }
@@ -34,10 +37,10 @@ impl Control {
 
 /// A size as a nested graph has it. An open one becomes a symbol there, which the graph's own inputs bind.
 fn inner_size(name: &str, axis: usize, size: &Dim) -> Dim {
-    match size {
-        Dim::Fixed(_) => size.clone(),
-        Dim::Symbolic(_) => Dim::symbol(&size.to_string()),
-        Dim::Unknown => Dim::symbol(&format!("{name}_axis{axis}")),
+    match (size, size.to_string()) {
+        (Dim::Fixed(_), _) => size.clone(),
+        (Dim::Symbolic(_), formula) if formula.len() <= LONGEST_FORMULA => Dim::symbol(&formula),
+        _ => Dim::symbol(&format!("{name}_axis{axis}")),
     }
 }
 
@@ -83,7 +86,7 @@ impl Importer<'_> {
             return Ok(outputs.into_iter().map(|(_, value)| value).collect());
         }
         let mut closure = |graph| {
-            let mut inner = Builder::new(self.engine);
+            let mut inner = builder.nested();
             let names = capture(&mut inner, builder, &captured)?;
             self.body(&mut inner, graph, names).map(|outputs| inner.finish(outputs))
         };

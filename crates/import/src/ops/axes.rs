@@ -6,7 +6,7 @@ use crate::node::{Node, resolve};
 use crate::term::term;
 use anyhow::Result;
 use itertools::Itertools;
-use qfuse_ir::{DType, Op, Reduction, Value};
+use qfuse_ir::{DType, Op, Reduction, Value, byte_count};
 
 pub(super) enum Axes {
     Fixed(Vec<usize>),
@@ -100,8 +100,14 @@ impl Axes {
     }
 }
 
+/// The rank of `x` with `count` more axes.
+pub(super) fn with_more_axes(n: &Node, x: Value, count: usize) -> Result<usize> {
+    let rank = n.rank(x)? + count;
+    byte_count(n[x].dtype, &vec![1; rank]).and(Ok(rank))
+}
+
 pub(super) fn unsqueeze_fed(n: &mut Node, x: Value, axes: Value) -> Result<Value> {
-    let rank = n.rank(x)? + n.length(axes)?;
+    let rank = with_more_axes(n, x, n.length(axes)?)?;
     let list = resolve_fed(n, axes, rank)?;
     let ([listed, places], parts) = (census(n, list, rank)?, [n.apply(Op::Shape, &[x])?, n.sizes([1usize])?]);
     let old = n.apply(Op::Concat(0), &parts)?;

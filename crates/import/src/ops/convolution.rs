@@ -77,7 +77,8 @@ fn bundled(n: &mut Node, weights: Value, nothing: Value, bundle: usize, group_ou
     let owns = (0..bundle)
         .cartesian_product(0..outputs)
         .map(|(group, output)| u8::from(output / group_outputs % bundle == group));
-    let owns = n.tensor(Tensor::from_bytes(DType::Bool, &[bundle, 1, outputs], owns.collect())?)?;
+    let owns = || Tensor::from_bytes(DType::Bool, &[bundle, 1, outputs], owns.collect());
+    let owns = n.made(bundle.saturating_mul(outputs), owns)?;
     let spaced = n.regroup(weights, [0..1, 0..0, 1..2, 2..3])?;
     n.apply(Op::Where, &[owns, spaced, nothing])
 }
@@ -86,6 +87,7 @@ fn bundled(n: &mut Node, weights: Value, nothing: Value, bundle: usize, group_ou
 fn arranged(n: &mut Node, image: Value, weights: Value, zero: Option<Value>) -> Result<(Convolution, Value)> {
     let shape =
         n[weights].fixed_shape().filter(|shape| shape.len() > 2).context("its weights must have a fixed shape")?;
+    ensure!(!shape.contains(&0), "its weights are empty");
     let groups = usize::try_from(n.int("group")?.unwrap_or(1))
         .ok()
         .filter(|&groups| groups > 0 && shape[0].is_multiple_of(groups));
@@ -99,9 +101,9 @@ fn arranged(n: &mut Node, image: Value, weights: Value, zero: Option<Value>) -> 
     let mut weights = n.apply(Op::Transpose(vec![2, 1, 0]), &[flat])?;
     // Narrow groups, as in depthwise layers, would leave most lanes of the GEMM idle.
     let fills_lanes = |bundle: &usize| {
-        groups.is_multiple_of(*bundle) && (bundle * shape[0] / groups).is_multiple_of(Convolution::GROUP_GRAIN)
+        groups.is_multiple_of(*bundle) && (bundle * (shape[0] / groups)).is_multiple_of(Convolution::GROUP_GRAIN)
     };
-    let bundle = (1..groups).find(fills_lanes).unwrap_or(groups);
+    let bundle = (1..=Convolution::GROUP_GRAIN).find(fills_lanes).unwrap_or(groups);
     if bundle > 1 {
         let nothing = zero.map_or_else(|| n.builder.scalar(n[weights].dtype, 0.0), Ok)?;
         weights = bundled(n, weights, nothing, bundle, shape[0] / groups)?;

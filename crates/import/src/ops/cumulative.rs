@@ -32,7 +32,7 @@ fn running(n: &mut Node, x: Value, axis: usize, combine: Combine) -> Result<Valu
             round(n, x, axis, reach, combine)
         });
     }
-    let mut body = Builder::new(n.engine);
+    let mut body = n.nested();
     let mut input = |name: &str, dtype, shape: &[Dim]| {
         body.apply(Op::Input(Port { name: name.into(), ty: Type::new(dtype, shape.iter().cloned()) }), &[])
     };

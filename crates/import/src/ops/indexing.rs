@@ -72,14 +72,18 @@ pub(super) fn scatter_nd(n: &mut Node) -> Results {
     let sizes: Vec<usize> = sizes.context("the axes that it addresses are not fixed")?;
     let entries = sizes.iter().try_fold(1usize, |count, &size| count.checked_mul(size));
     let entries = entries.filter(|&entries| entries <= MOST_ENTRIES).context("its data is too large")?;
-    let mut sources = (0..entries as i64).collect_vec();
-    for (update, tuple) in tuples.to_i64().chunks(width).enumerate() {
-        let mut indices = tuple.iter().zip(&sizes);
-        let place = indices.try_fold(0, |outer, (&index, &size)| resolve(index, size).map(|at| outer * size + at));
-        sources[place.ok().with_context(|| format!("index {tuple:?} is out of range"))?] = (entries + update) as i64;
-    }
+    let sources = n.made(entries, || {
+        let mut sources = (0..entries as i64).collect_vec();
+        for (update, tuple) in tuples.to_i64().chunks(width).enumerate() {
+            let mut indices = tuple.iter().zip(&sizes);
+            let place = indices.try_fold(0, |outer, (&index, &size)| resolve(index, size).map(|at| outer * size + at));
+            sources[place.ok().with_context(|| format!("index {tuple:?} is out of range"))?] =
+                (entries + update) as i64;
+        }
+        Ok(Tensor::new(&sizes, sources))
+    })?;
     let parts = [as_table(n, x, width)?, as_table(n, updates, tuples.shape().len() - 1)?];
-    let operands = [n.apply(Op::Concat(0), &parts)?, n.tensor(Tensor::new(&sizes, sources))?];
+    let operands = [n.apply(Op::Concat(0), &parts)?, sources];
     Ok(vec![n.apply(Op::Gather(0), &operands)?])
 }
 

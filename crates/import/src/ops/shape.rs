@@ -1,4 +1,4 @@
-use super::axes::{Axes, fed, slice_fed, unsqueeze_fed};
+use super::axes::{Axes, fed, slice_fed, unsqueeze_fed, with_more_axes};
 use super::{Results, same};
 use crate::node::{Node, resolve};
 use anyhow::{Context, Result, bail, ensure};
@@ -73,7 +73,7 @@ pub(super) fn unsqueeze(n: &mut Node) -> Results {
         return Ok(vec![unsqueeze_fed(n, n.input(0)?, axes)?]);
     }
     let (x, axes) = (n.input(0)?, n.list("axes", 1)?.context("it names no axes")?);
-    let rank = n.rank(x)? + axes.len();
+    let rank = with_more_axes(n, x, axes.len())?;
     let (axes, mut next) = (distinct_axes(&axes, rank)?, 0);
     let runs = (0..rank).map(|axis| {
         let start = next;

@@ -12,19 +12,14 @@ mod view;
 pub(crate) use nnef::{import_nnef, is_nnef};
 pub use tract_nnef::prelude::TypedModel;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, ensure};
 use itertools::Itertools;
 use node::Node;
+use qfuse_fallback::contained;
 use qfuse_ir::{Builder, Engine, Graph, Op, Origin, Port, Type};
 use std::collections::{BTreeMap, HashMap};
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use tract_nnef::prelude::{OutletId, TypedNode};
 use view::View;
-
-/// tract asserts where a malformed graph deserves an error.
-fn guarded<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
-    catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|_| Err(anyhow!("tract failed on a malformed graph")))
-}
 
 fn input(builder: &mut Builder, node: &TypedNode) -> Result<View> {
     let fact = &node.outputs[0].fact;
@@ -36,7 +31,7 @@ fn input(builder: &mut Builder, node: &TypedNode) -> Result<View> {
 /// The model's symbols stay symbols. Its inputs are named as their nodes, and its outputs by their labels.
 pub fn import(model: &TypedModel, engine: &dyn Engine) -> Result<Graph> {
     // Decluttering leaves far fewer operators to translate.
-    let model = guarded(|| model.clone().into_decluttered())?;
+    let model = contained(|| model.clone().into_decluttered()).context("tract cannot simplify it")?;
     let (mut steps, mut unsupported) = (vec![], BTreeMap::<String, Vec<String>>::new());
     for node in model.eval_order()?.into_iter().filter(|&id| !model.inputs.contains(&id.into())) {
         let node = model.node(node);

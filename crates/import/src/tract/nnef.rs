@@ -1,9 +1,10 @@
 //! Reads NNEF archives and folders.
 
-use super::{TypedModel, guarded};
-use crate::Imported;
+use super::TypedModel;
+use crate::{Imported, folder::Folder};
 use anyhow::{Context, Result, ensure};
 use flate2::read::GzDecoder;
+use qfuse_fallback::contained;
 use qfuse_ir::Engine;
 use std::io::{BufRead, BufReader};
 use std::{fs::File, path::Path};
@@ -21,6 +22,9 @@ fn source_hash(path: &Path) -> Result<String> {
     let mut hasher = blake3::Hasher::new();
     for entry in WalkDir::new(path).sort_by_file_name() {
         let file = entry?.into_path();
+        if file != path {
+            Folder::of(&path.join("graph.nnef"))?.admit(&file).with_context(|| file.display().to_string())?;
+        }
         if !file.is_dir() {
             // Opening a pipe would wait for ever.
             ensure!(file.is_file(), "{} is not a file", file.display());
@@ -45,6 +49,6 @@ fn read(path: &Path) -> Result<TypedModel> {
 
 pub(crate) fn import_nnef(path: &Path, engine: &dyn Engine) -> Result<Imported> {
     let source_hash = source_hash(path)?;
-    let model = guarded(|| read(path)).context("tract cannot read it as NNEF")?;
+    let model = contained(|| read(path)).context("tract cannot read it as NNEF")?;
     Ok(Imported { graph: super::import(&model, engine)?, source_hash })
 }

@@ -7,6 +7,9 @@ use crate::fused::{Attention, Form, Norm, View};
 use crate::{Dim, NormKind, Shape};
 use anyhow::{Context, Result, bail, ensure};
 
+/// With more, the count of repeated heads could overflow, and an unknown size agrees with any other.
+const MOST_IN_GROUP: usize = 1 << 16;
+
 /// Checks an operand that has one entry for each position along a last axis of `width`.
 pub(super) fn per_column(operand: Option<Known>, width: &Dim, what: &str) -> Result<()> {
     operand.map_or(Ok(()), |operand| agree_all(operand.shape, std::slice::from_ref(width), what))
@@ -63,6 +66,7 @@ fn viewed(view: &View, index: usize, source: &[Dim]) -> Result<Shape> {
     }
     let mut shape = view.arrange(source, |heads| [heads.count.into(), heads.width.into()]);
     if view.group != 1 {
+        ensure!((1..=MOST_IN_GROUP).contains(&view.group), "operand {index} has groups of {} heads", view.group);
         let heads = shape.iter_mut().nth_back(2).context("there are no heads to repeat")?;
         *heads = &*heads * &view.group.into();
     }

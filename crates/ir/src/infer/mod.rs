@@ -7,7 +7,6 @@ mod shape;
 
 pub use shape::{Known, Shapes, broadcast, shapes, slice_bounds};
 
-use crate::types::MOST_TRACKED;
 use crate::{Dim, Graph, Op, Shape, Type};
 use anyhow::{Result, ensure};
 use itertools::Itertools;
@@ -53,8 +52,8 @@ pub fn types(op: &Op, operands: &[Option<&Type>]) -> Result<Vec<Type>> {
                 .collect()
         }
     };
-    let rank = types.iter().filter_map(|ty| ty.shape.as_ref()).map(|shape| shape.len()).max().unwrap_or(0);
-    ensure!(rank <= MOST_TRACKED, "it has rank {rank}, and the limit is {MOST_TRACKED}");
+    ensure!(!types.is_empty(), "it has no results");
+    types.iter().try_for_each(Type::check)?;
     Ok(types)
 }
 
