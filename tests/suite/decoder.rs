@@ -49,6 +49,16 @@ fn a_cache_inside_gives_what_passing_it_does() {
 }
 
 #[test]
+fn threads_that_share_one_head_append_what_one_thread_does() {
+    let plain = graph(&LAYER.replace("2,past,8", "1,past,16").replace("s,2,8", "s,1,16"));
+    let fused = compile_graph(&plain, &Options::default()).unwrap().graph;
+    for (past, tokens) in [(3001, 1), (700, 1500), (0, 2001)] {
+        let feed = [&feed(&plain, 1, tokens)[..1], &feed(&plain, 1, past)[1..]].concat();
+        assert!(agreement(&run(&fused, Cpu::default(), &feed), &run(&plain, Cpu::default(), &feed)) > 100.0);
+    }
+}
+
+#[test]
 fn a_past_with_another_reader_is_no_cache() {
     let text = format!("{LAYER}\n sum = add past_keys past_values\n output sum sum");
     assert!(refusal(decoder(&text)).contains("no KV cache"));

@@ -174,6 +174,7 @@ fn single_unary(isa: Isa, op: Unary, block: &mut [f32]) {
 pub fn coarse_unary(isa: Isa, op: Unary, block: &mut [f32]) {
     match op {
         Unary::Gelu => dispatch!(isa, |simd| map_vectors!(simd, block, |x| x.coarse_gelu())),
+        Unary::GeluTanh => dispatch!(isa, |simd| map_vectors!(simd, block, |x| x.coarse_gelu_tanh())),
         _ => single_unary(isa, op, block),
     }
 }

@@ -34,7 +34,7 @@ use qfuse_simd::{Simd, Span, Storage, Streams, Vector, dispatch, outline, sweep,
 use std::ops::Range;
 
 /// The last pass takes this many columns of every row at a time, so that their weights stay in the first-level cache.
-const MOST_COLUMNS: usize = 1024;
+const MOST_COLUMNS: usize = 512;
 
 #[derive(Clone, Copy)]
 pub struct Norm {
@@ -65,7 +65,7 @@ impl<'a> Branch<'a> {
     }
 
     #[inline(always)]
-    fn finisher<'b, T: Storage>(&'b mut self, row: usize, columns: Range<usize>, fetch: Fetch) -> Finisher<'b, T> {
+    fn finisher<'b, T: Storage>(&'b mut self, row: usize, columns: Range<usize>) -> Finisher<'b, T> {
         let cut = |values: Option<&'a [f32]>| values.map(|values| &values[columns.clone()]);
         Finisher {
             weight: cut(self.weight),
@@ -73,7 +73,6 @@ impl<'a> Branch<'a> {
             smoothing: cut(self.smoothing),
             rounded: self.rounded.as_mut().map(|rounded| &mut cast_slice_mut(rounded.row(row))[columns.clone()]),
             out: &mut self.out.row(row)[columns],
-            fetch,
         }
     }
 }
@@ -85,7 +84,6 @@ struct Finisher<'a, T> {
     rounded: Option<&'a mut [T]>,
     smoothing: Option<&'a [f32]>,
     out: &'a mut [f32],
-    fetch: Fetch,
 }
 
 impl<T: Storage> Finisher<'_, T> {
@@ -103,13 +101,11 @@ impl<T: Storage> Finisher<'_, T> {
     #[inline(always)]
     fn store<S: Simd, const N: usize>(
         &mut self,
-        simd: S,
         at: Span<S, N>,
         result: Vector<S, N>,
         peak: &mut Vector<S>,
         streams: &Streams<S>,
     ) {
-        self.fetch.during(simd, at);
         if let Some(rounded) = &mut self.rounded {
             // SAFETY: the kernel writes this row once and never reads it.
             T::store(unsafe { at.through(streams) }, rounded, result);
@@ -135,30 +131,32 @@ impl Norm {
         branches: &mut [Branch],
         traffic: Traffic,
     ) {
-        let rows = terms[0].len();
-        assert!(rows <= MOST_ROWS && branches.iter().all(|branch| branch.out.rows() == rows));
+        let (rows, branch_count) = (terms[0].len(), branches.len());
+        assert!(rows <= MOST_ROWS && branch_count <= 2 && branches.iter().all(|branch| branch.out.rows() == rows));
         dispatch!(isa, |simd| {
             let streams = Streams::new(simd, traffic.streams);
-            if self.kind == NormKind::SiluMul {
+            let is_copy = self.kind == NormKind::Identity && terms.len() == 1 && sum.is_none();
+            if self.kind == NormKind::SiluMul || is_copy && branches[0].peaks.is_some() && self.terms == self.rounding {
                 let branch = &mut branches[0];
                 return with_storage!(self.terms, |T| outline!(
                     simd,
-                    gate::<_, T>(simd, terms[0], branch, traffic, &streams)
+                    gate_or_copy::<_, T>(simd, terms[0], !is_copy, branch, traffic, &streams)
                 ));
             }
             let (out, mut moments) = (&mut branches[0].out, [Partials::new(simd, 0f32); 2]);
-            with_storage!(self.terms, |T| outline!(
-                simd,
+            let [adding, traffic] = traffic.split(1, 1 + branch_count);
+            with_storage!(self.terms, |T| outline!(simd, {
+                let fetch = &mut adding.over(rows * out.columns());
                 for row in 0..rows {
                     let (sum, out) = (sum.as_mut().map(|sum| cast_slice_mut(sum.row(row))), out.row(row));
                     [moments[0][row], moments[1][row]] = match *terms {
-                        [a] => add_terms::<_, T, 1>(simd, [a[row]], sum, out, &streams),
-                        [a, b] => add_terms::<_, T, 2>(simd, [a[row], b[row]], sum, out, &streams),
-                        [a, b, c] => add_terms::<_, T, 3>(simd, [a[row], b[row], c[row]], sum, out, &streams),
+                        [a] => add_terms::<_, T, 1>(simd, [a[row]], sum, out, fetch, &streams),
+                        [a, b] => add_terms::<_, T, 2>(simd, [a[row], b[row]], sum, out, fetch, &streams),
+                        [a, b, c] => add_terms::<_, T, 3>(simd, [a[row], b[row], c[row]], sum, out, fetch, &streams),
                         _ => panic!("a norm takes one to three terms"),
                     };
                 }
-            ));
+            }));
             let statistics = match self.kind {
                 NormKind::Softmax => {
                     for row in 0..rows {
@@ -218,6 +216,7 @@ fn add_terms<S: Simd, T: Storage, const TERMS: usize>(
     terms: [&[u8]; TERMS],
     kept: Option<&mut [T]>,
     out: &mut [f32],
+    fetch: &mut Fetch,
     streams: &Streams<S>,
 ) -> [Vector<S>; 2] {
     let (mut rows, mut kept) = ([&[][..]; TERMS], kept.map(|kept| &mut kept[..out.len()]));
@@ -226,6 +225,7 @@ fn add_terms<S: Simd, T: Storage, const TERMS: usize>(
     }
     let [mut total, mut squares] = [Vector::splat(simd, 0f32); 2];
     sweep!(simd, out.len(), |at| {
+        fetch.during(simd, at);
         let mut sum = T::load(at, rows[0]);
         for term in &rows[1..] {
             sum = T::round(sum + T::load(at, term));
@@ -241,7 +241,7 @@ fn add_terms<S: Simd, T: Storage, const TERMS: usize>(
     [total, squares]
 }
 
-/// The sums are in the first branch's rows, which is why it comes last.
+/// The sums are in the first branch's rows.
 #[inline(always)]
 fn normalise<S: Simd, T: Storage>(
     simd: S,
@@ -250,23 +250,30 @@ fn normalise<S: Simd, T: Storage>(
     traffic: Traffic,
     streams: &Streams<S>,
 ) {
-    let (count, rows, width) = (branches.len(), branches[0].out.rows(), branches[0].out.columns());
-    let mut peaks = [Partials::new(simd, 0f32); 2];
-    let paced = [0, 1].map(|index| traffic.share(index, count).paced(width));
+    let (rows, width) = (branches[0].out.rows(), branches[0].out.columns());
+    let (mut peaks, mut fetch) = ([Partials::new(simd, 0f32); 2], traffic.over(rows * width));
+    let (first, second) = branches.split_at_mut(1);
     for start in (0..width).step_by(MOST_COLUMNS) {
         let columns = start..width.min(start + MOST_COLUMNS);
         for row in 0..rows {
-            for index in (0..count).rev() {
-                let (paced, (before, rest)) = (paced[index], branches.split_at_mut(index));
-                let mut finisher = rest[0].finisher::<T>(row, columns.clone(), paced.of(row, start));
-                let sums = before.first_mut().map(|first| &first.out.row(row)[columns.clone()]);
-                let (mean, inverse, mut peak) = (means[row], inverses[row], peaks[index][row]);
-                sweep!(simd, columns.len(), |at| {
-                    let unit = (at.load_or(sums.unwrap_or(finisher.out), mean) - mean) * inverse;
-                    finisher.store(simd, at, finisher.scaled(at, unit), &mut peak, streams);
-                });
-                peaks[index][row] = peak;
+            let mut first = first[0].finisher::<T>(row, columns.clone());
+            let (mean, inverse, mut own) = (means[row], inverses[row], [peaks[0][row], peaks[1][row]]);
+            macro_rules! pass {
+                ($($finisher:ident $index:literal),*) => {
+                    sweep!(simd, columns.len(), |at| {
+                        fetch.during(simd, at);
+                        let unit = (at.load_or(first.out, mean) - mean) * inverse;
+                        $($finisher.store(at, $finisher.scaled(at, unit), &mut own[$index], streams);)*
+                    })
+                };
             }
+            if let [second] = second {
+                let mut second = second.finisher::<T>(row, columns.clone());
+                pass!(first 0, second 1);
+            } else {
+                pass!(first 0);
+            }
+            [peaks[0][row], peaks[1][row]] = own;
         }
     }
     for (branch, peaks) in branches.iter_mut().zip(&peaks) {
@@ -283,14 +290,25 @@ fn report<S: Simd>(branch: &mut Branch, peaks: &Partials<S>) {
 }
 
 #[inline(always)]
-fn gate<S: Simd, T: Storage>(simd: S, rows: &[&[u8]], branch: &mut Branch, traffic: Traffic, streams: &Streams<S>) {
+fn gate_or_copy<S: Simd, T: Storage>(
+    simd: S,
+    rows: &[&[u8]],
+    is_gate: bool,
+    branch: &mut Branch,
+    traffic: Traffic,
+    streams: &Streams<S>,
+) {
     let (width, mut peaks) = (branch.out.columns(), Partials::new(simd, 0f32));
-    let paced = traffic.paced(width);
+    let mut fetch = traffic.over(rows.len() * width);
     for (row, bytes) in rows.iter().enumerate() {
-        let (gates, values) = cast_slice::<u8, T>(bytes)[..2 * width].split_at(width);
-        let (mut finisher, mut peak) = (branch.finisher::<T>(row, 0..width, paced.of(row, 0)), peaks[row]);
+        let (first, second) = cast_slice::<u8, T>(bytes).split_at(width);
+        let (mut finisher, mut peak) = (branch.finisher::<T>(row, 0..width), peaks[row]);
         sweep!(simd, width, |at| {
-            finisher.store(simd, at, T::round(T::load(at, gates).silu()) * T::load(at, values), &mut peak, streams);
+            fetch.during(simd, at);
+            let values = T::load(at, first);
+            let result =
+                if is_gate { T::round(values.silu()) * T::load(at, second) } else { finisher.scaled(at, values) };
+            finisher.store(at, result, &mut peak, streams);
         });
         peaks[row] = peak;
     }

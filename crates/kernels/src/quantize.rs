@@ -262,27 +262,31 @@ fn symmetric_with<S: Simd>(
     (mut codes, mut scales): (MatrixMut<u8>, MatrixMut<f32>),
     traffic: Traffic,
 ) {
+    let ([seeking, traffic], elements) = (traffic.split(usize::from(known.is_none()), 2), rows.rows * rows.columns);
     let found;
     let peaks = match known {
         Some(peaks) => peaks,
         None => {
-            let mut peaks = Partials::new(simd, 0.0);
+            let (mut peaks, mut fetch) = (Partials::new(simd, 0.0), seeking.over(elements));
             for index in 0..rows.rows {
                 let (row, mut peak) = (rows.row(index), peaks[index]);
-                sweep!(simd, row.len(), |at| smoothed(at, row, smoothing).abs().int_max_into(&mut peak));
+                sweep!(simd, row.len(), |at| {
+                    fetch.during(simd, at);
+                    smoothed(at, row, smoothing).abs().int_max_into(&mut peak);
+                });
                 peaks[index] = peak;
             }
             found = peaks.int_maxima(rows.rows);
             &found
         }
     };
-    let (paced, streams) = (traffic.paced(rows.columns), Streams::new(simd, traffic.streams));
+    let (mut fetch, streams) = (traffic.over(elements), Streams::new(simd, traffic.streams));
     for (index, peak) in peaks[..rows.rows].iter().enumerate() {
         let (row, codes, scale) = (rows.row(index), &mut codes.row(index)[..rows.columns], peak / 127.0);
         scales.row(index)[0] = scale;
         if (1e-30..1e30).contains(&scale) {
             // One correction makes the product with the reciprocal round as the division does, in a fraction of its time.
-            let (inverse, mut fetch) = (scale.recip(), paced.of(index, 0));
+            let inverse = scale.recip();
             sweep!(simd, row.len(), |at| {
                 fetch.during(simd, at);
                 let value = smoothed(at, row, smoothing);

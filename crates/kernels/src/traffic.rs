@@ -1,74 +1,68 @@
 //! How a pass that works in cache shares its time with main memory.
 
 use qfuse_simd::{Simd, Span};
-use std::ptr::null;
+
+pub(crate) const LINE_BYTES: usize = 64;
+/// What a line costs, in the units that a pass earns for each element.
+const LINE_PRICE: usize = 1 << 16;
 
 #[derive(Clone, Copy, Default)]
 pub struct Traffic<'a> {
-    /// For each row, memory that will be read soon. The pass asks for it as it goes, so that the two overlap.
+    /// Rows that will be read soon. The pass asks for them as it goes, so that the two overlap.
     ahead: &'a [&'a [u8]],
-    /// The part of each to ask for, as its first byte and its length.
+    /// The part of each to ask for, as its first line and their number.
     part: (usize, usize),
     /// Whether results are too large to stay in cache, and should go past it.
     pub(crate) streams: bool,
 }
 
 impl<'a> Traffic<'a> {
-    /// The rows `ahead` are equally long, and may be fewer than the pass has.
+    /// As much is asked for of each row `ahead` as the first one has.
     pub fn new(ahead: &'a [&'a [u8]], streams: bool) -> Self {
-        Self { ahead, part: (0, ahead.first().map_or(0, |row| row.len())), streams }
+        Self { ahead, part: (0, ahead.first().map_or(0, |row| row.len().div_ceil(LINE_BYTES))), streams }
     }
 
     /// What one of `passes` should ask for.
     #[inline(always)]
     pub fn share(self, pass: usize, passes: usize) -> Self {
-        let length = self.part.1 / passes;
-        Self { part: (self.part.0 + pass * length, length), ..self }
+        self.split(pass + 1, passes)[0].split(pass, pass + 1)[1]
     }
 
-    /// Spreads the asking over passes of `width` elements.
+    /// What to ask for in the first `time` of `total`, and in the rest.
     #[inline(always)]
-    pub(crate) fn paced(self, width: usize) -> Paced<'a> {
-        Paced { ahead: self.ahead, first: self.part.0, pace: (self.part.1 * PACE_UNIT).checked_div(width).unwrap_or(0) }
+    pub fn split(self, time: usize, total: usize) -> [Self; 2] {
+        let ((first, lines), early) = (self.part, self.part.1 * time / total);
+        [(first, early), (first + early, lines - early)].map(|part| Self { part, ..self })
+    }
+
+    /// Spreads the asking over a pass of this many elements.
+    #[inline(always)]
+    pub(crate) fn over(self, elements: usize) -> Fetch<'a> {
+        let pace = (self.ahead.len() * self.part.1 * LINE_PRICE).div_ceil(elements.max(1));
+        Fetch { rows: self.ahead, row: 0, offset: self.part.0 * LINE_BYTES, earned: 0, pace }
     }
 }
 
-const PACE_UNIT: usize = 64;
-
-#[derive(Clone, Copy)]
-pub(crate) struct Paced<'a> {
-    ahead: &'a [&'a [u8]],
-    first: usize,
-    /// Bytes for every `PACE_UNIT` elements.
+/// It takes a line of each row in turn. Memory serves several streams at once faster than one after another.
+pub(crate) struct Fetch<'a> {
+    rows: &'a [&'a [u8]],
+    row: usize,
+    offset: usize,
+    earned: usize,
     pace: usize,
 }
 
-/// What to ask for during some columns of one row.
-pub(crate) struct Fetch {
-    /// The next line to ask for.
-    line: *const u8,
-    /// How far the asking should have got.
-    due: *const u8,
-    pace: usize,
-}
-
-impl Paced<'_> {
-    #[inline(always)]
-    pub fn of(self, row: usize, first_column: usize) -> Fetch {
-        let (start, pace) = self.ahead.get(row).map_or((null(), 0), |bytes| (bytes.as_ptr(), self.pace));
-        let line = start.wrapping_add(self.first + first_column * pace / PACE_UNIT);
-        Fetch { line, due: line, pace }
-    }
-}
-
-impl Fetch {
-    /// For each span of the pass, in order.
+impl Fetch<'_> {
+    /// For each span of the pass.
     #[inline(always)]
     pub fn during<S: Simd, const N: usize>(&mut self, simd: S, _: Span<S, N>) {
-        self.due = self.due.wrapping_add(N * S::LANES * self.pace / PACE_UNIT);
-        while self.line < self.due {
-            simd.prefetch(self.line);
-            self.line = self.line.wrapping_add(64);
+        self.earned += N * S::LANES * self.pace;
+        while self.earned >= LINE_PRICE {
+            if self.row >= self.rows.len() {
+                (self.row, self.offset) = (0, self.offset + LINE_BYTES);
+            }
+            simd.prefetch(self.rows[self.row].as_ptr().wrapping_add(self.offset));
+            (self.row, self.earned) = (self.row + 1, self.earned - LINE_PRICE);
         }
     }
 }

@@ -1,6 +1,7 @@
 //! Decides which steps a set of outputs needs and where each value lives. Nothing here depends on a call's sizes.
 
 use crate::Slots;
+use crate::cpu::{RESIDUAL, adds_in_place};
 use crate::program::{Program, Step};
 use itertools::Itertools;
 use qfuse_ir::{Dim, Op};
@@ -36,6 +37,17 @@ fn is_optional(step: &Step, result: usize) -> bool {
         (Op::TwinNorm(_), 0) | (Op::Norm(_) | Op::Embed(_), 1 | 2) => true,
         (op, _) => result == 0 && op.ending().is_some(),
     }
+}
+
+/// The slot of a residual that the step could add its products to where it lies, if nothing else needed it.
+fn residual_slot(program: &Program, step: &Step, places: &[Place]) -> Option<usize> {
+    let (residual, result) = ((*step.operands.get(RESIDUAL)?)?, step.results.start);
+    let Place::Slot(slot) = places[residual] else { return None };
+    let [old, new] = [residual, result].map(|value| program.types[value].shape.as_ref());
+    let is_alike = old.zip(new).is_some_and(|(old, new)| old == new && new.iter().all(Dim::is_known));
+    let readings = step.operands.iter().flatten().filter(|&&value| places[value] == places[residual]).count();
+    let fits = is_alike && readings == 1 && program.packed[residual] == program.packed[result];
+    (fits && adds_in_place(&step.op, program.types[step.operands[0]?].dtype)).then_some(slot)
 }
 
 impl Plan {
@@ -81,7 +93,10 @@ impl Plan {
                     _ => {
                         let ty = &program.types[value];
                         let bytes = &ty.shape.as_ref().map_or(Dim::Unknown, Dim::product) * &ty.dtype.size().into();
-                        Place::Slot(slots.take(bytes, last_use[value].unwrap_or(index)))
+                        let last_step = last_use[value].unwrap_or(index);
+                        let residual = residual_slot(program, step, &places).filter(|_| result == 0);
+                        let inherited = residual.and_then(|slot| slots.inherit(slot, index, last_step));
+                        Place::Slot(inherited.unwrap_or_else(|| slots.take(bytes, last_step)))
                     }
                 };
             }

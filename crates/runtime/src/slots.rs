@@ -25,6 +25,14 @@ impl<Size: Clone + Eq + Hash> Slots<Size> {
         slot
     }
 
+    /// Lets a value that lives until `last_step` take over a slot, if its own value's life ends with `step`.
+    pub(crate) fn inherit(&mut self, slot: usize, step: usize, last_step: usize) -> Option<usize> {
+        let expiring = self.expiring.get_mut(&step)?;
+        expiring.remove(expiring.iter().position(|&other| other == slot)?);
+        self.expiring.entry(last_step).or_default().push(slot);
+        Some(slot)
+    }
+
     pub fn end_step(&mut self, step: usize) {
         for slot in self.expiring.remove(&step).unwrap_or_default() {
             self.free.entry(self.sizes[slot].clone()).or_default().push(slot);

@@ -13,6 +13,8 @@ const LOG2_TAIL: [f32; 8] =
     [-1.0, -1.1511118, -0.4591346, -0.052758045, 0.0074843704, -0.00048385985, -3.484792e-5, 6.314187e-6];
 /// The same plus 0.5, within 1.3e-4.
 const COARSE_LOG2_TAIL: [f32; 4] = [-0.5, -1.1454167, -0.4812917, -0.029984199];
+/// The same for the tail that GELU's form with `tanh` stands on.
+const COARSE_LOG2_TANH_TAIL: [f32; 4] = [-0.5, -1.1529405, -0.46319605, -0.03811364];
 const TAIL_END: f32 = 6.0;
 /// Below this magnitude, odd functions use their Taylor series to keep their relative accuracy.
 const NEAR_ZERO: f32 = 0.25;
@@ -114,25 +116,30 @@ impl<S: Simd, const N: usize> Vector<S, N> {
 
     /// `x·Φ(x)`, as `max(x, 0) - |x|·(1 - Φ(|x|))`.
     #[inline(always)]
-    fn gelu_by(self, is_coarse: bool) -> Self {
+    fn gelu_by(self, coarse_tail: Option<[f32; 4]>) -> Self {
         let size = self.abs().at_most(TAIL_END);
-        let tail = if is_coarse {
-            size.polynomial(COARSE_LOG2_TAIL).coarse_exp2_less_half()
-        } else {
-            size.polynomial(LOG2_TAIL).exp2_in_range()
+        let tail = match coarse_tail {
+            Some(coefficients) => size.polynomial(coefficients).coarse_exp2_less_half(),
+            None => size.polynomial(LOG2_TAIL).exp2_in_range(),
         };
         (size.xor(i32::MIN)).mul_add(tail, self.at_least(0.0))
     }
 
     #[inline(always)]
     pub fn gelu(self) -> Self {
-        self.gelu_by(false)
+        self.gelu_by(None)
     }
 
     /// [`Self::gelu`] within 2e-4, for values about to be rounded to 8 bits.
     #[inline(always)]
     pub fn coarse_gelu(self) -> Self {
-        self.gelu_by(true)
+        self.gelu_by(Some(COARSE_LOG2_TAIL))
+    }
+
+    /// The same for [`Self::gelu_tanh`].
+    #[inline(always)]
+    pub fn coarse_gelu_tanh(self) -> Self {
+        self.gelu_by(Some(COARSE_LOG2_TANH_TAIL))
     }
 
     /// `x/2·(1 + tanh u)` is `x·sigmoid(2u)`.

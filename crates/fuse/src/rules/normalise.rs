@@ -69,6 +69,15 @@ pub(super) fn rules() -> Vec<Rule> {
             ],
             |m| expanded(m, "(where ?c ?a ?b)"),
         ),
+        // Mean pooling counts its tokens on a mask that is as wide as they are.
+        rule("sink-expand", ["(reduce ?how (expand ?x ?shape))"], |m| {
+            let Op::Reduce { axes, .. } = m.op("?how")? else { return None };
+            let wide = m.build("(expand ?x ?shape)")?;
+            let (before, after) = (m.shape("?x")?, m.shape(wide)?);
+            require(before.len() == after.len() && axes.into_iter().all(|axis| before[axis].same(&after[axis])))?;
+            let (small, shape) = (m.build("(reduce ?how ?x)")?, m.shape(m.root)?.to_vec());
+            m.shaped(Op::Expand, small, &shape)
+        }),
     ];
     for name in Unary::ALL.iter().map(|&op| Op::Unary(op).name()) {
         rules.push(rule("sink-expand", [format!("({name} (expand ?x ?shape))")], move |m| {

@@ -4,6 +4,7 @@
 //! Here they are plain vector operations, and the weights come out as the cells that the second product reads.
 //! The codes and the integer sums are the same.
 
+use super::ahead::Ahead;
 use super::operands::{Operands, interleave};
 use super::tiled::{MOST_QUERIES, Scratch, Tiled};
 use super::weights::LOG2_255;
@@ -24,6 +25,8 @@ const fn height<S: Simd>() -> usize {
 struct Block<'a> {
     queries: Range<usize>,
     visible: &'a [usize],
+    /// How many of them, in whole registers, need nothing from a mask that differs between queries.
+    untouched: usize,
     key_bias: &'a [f32],
     operands: &'a Operands<'a>,
     /// Registers of queries, scores or results, for each channel or key.
@@ -31,6 +34,7 @@ struct Block<'a> {
     /// The codes of the queries, and then of the weights.
     cells: &'a mut [u32],
     mask_rows: &'a mut [f32],
+    ahead: Ahead,
 }
 
 /// Adds to each of `sums` the products of `left`, a run of registers for each step, with one column of `right`.
@@ -43,11 +47,24 @@ fn multiply<S: Simd, const N: usize>(
     sums: &mut [Vector<S, N>; HEIGHT],
 ) {
     let (strip, lane) = (&right.cells[first / S::LANES * right.layout.strip_cells()..], first % S::LANES);
-    for (left, right) in left.chunks_exact(N * S::LANES).zip(strip[lane..].chunks_exact(S::LANES)) {
-        let left = Span::<S, N>::new(simd, 0, S::LANES).load(left);
-        for column in 0..height::<S>() {
-            sums[column] = sums[column].dot_bytes(left, right[column]);
-        }
+    let (run, right) = (N * S::LANES, &strip[lane..]);
+    macro_rules! step {
+        ($left:expr, $right:expr) => {{
+            let left = Span::<S, N>::new(simd, 0, S::LANES).load($left);
+            for column in 0..height::<S>() {
+                sums[column] = sums[column].dot_bytes(left, $right[column]);
+            }
+        }};
+    }
+    // Two steps a turn, since the loop's own work competes with the products for the same ports.
+    let pairs = left.chunks_exact(2 * run);
+    let last = pairs.remainder();
+    for (left, right) in pairs.zip(right.chunks_exact(2 * S::LANES)) {
+        step!(left, right);
+        step!(&left[run..], right[S::LANES..]);
+    }
+    if !last.is_empty() {
+        step!(last, right[(left.len() / run - 1) * S::LANES..]);
     }
 }
 
@@ -73,6 +90,7 @@ impl Tiled<'_> {
         mut out: MatrixMut<f32>,
         scratch: &mut Scratch,
     ) {
+        let next_head = std::mem::take(&mut scratch.next_head);
         let (visibility, visible) = (&scratch.visibility, &scratch.visibility.keys[..]);
         let operands = outline!(simd, self.pack(simd, visible, &mut scratch.operands));
         let key_bias = self.key_bias(visible, operands.keys.packed.layout.columns, &mut scratch.key_bias);
@@ -84,8 +102,21 @@ impl Tiled<'_> {
             let own = start.max(queries.start)..queries.end.min(start + 2 * S::LANES);
             let group = start / MOST_QUERIES * MOST_QUERIES;
             let visible = &visible[..visibility.reach(group..self.queries.rows.min(group + MOST_QUERIES))];
-            let out = out.block(own.start - queries.start..own.end - queries.start, 0..self.values.columns);
-            let block = Block { queries: own, visible, key_bias, operands: &operands, floats, cells, mask_rows };
+            let mut out = out.block(own.start - queries.start..own.end - queries.start, 0..self.values.columns);
+            let tiles = visible.len().div_ceil(height::<S>()) + self.values.columns.div_ceil(height::<S>());
+            let ahead = next_head.for_block(own.clone(), &mut out, tiles + visible.len().div_ceil(4));
+            let untouched = visibility.untouched(own.clone()).min(visible.len()) / S::LANES * S::LANES;
+            let block = Block {
+                queries: own,
+                visible,
+                untouched,
+                key_bias,
+                operands: &operands,
+                floats,
+                cells,
+                mask_rows,
+                ahead,
+            };
             match block.queries.len() > S::LANES {
                 true => outline!(simd, self.attend_block::<S, 2>(simd, block, out)),
                 false => outline!(simd, self.attend_block::<S, 1>(simd, block, out)),
@@ -106,6 +137,7 @@ impl Tiled<'_> {
         let (mut total, mut unrounded) = (Vector::<S, N>::splat(simd, 0), Vector::<S, N>::splat(simd, 0));
         let weights = &mut block.cells[..block.visible.len().div_ceil(4) * run];
         for (scores, cells) in block.floats[..keys * run].chunks_exact(4 * run).zip(weights.chunks_exact_mut(run)) {
+            block.ahead.turn(simd);
             let mut cell = Vector::splat(simd, 0);
             for part in 0..4 {
                 let weight = (at.load(&scores[part * run..]) - peak).coarse_exp2(LOG2_E, LOG2_255);
@@ -123,6 +155,7 @@ impl Tiled<'_> {
         for (index, results) in
             block.floats.chunks_exact_mut(height::<S>() * run).take(channels.div_ceil(height::<S>())).enumerate()
         {
+            block.ahead.turn(simd);
             let mut sums = [Vector::<S, N>::splat(simd, 0); HEIGHT];
             multiply(simd, weights, values.packed, index * height::<S>(), &mut sums);
             for channel in 0..height::<S>() {
@@ -178,6 +211,7 @@ impl Tiled<'_> {
         let tiles =
             block.floats.chunks_exact_mut(height::<S>() * run).take(block.visible.len().div_ceil(height::<S>()));
         for (index, scores) in tiles.enumerate() {
+            block.ahead.turn(simd);
             let (first, mut sums) = (index * height::<S>(), [less_zero; HEIGHT]);
             let column_sums = &keys.packed.cells
                 [(first / S::LANES + 1) * keys.packed.layout.strip_cells() - S::LANES + first % S::LANES..]
@@ -200,21 +234,23 @@ impl Tiled<'_> {
     /// Adds a mask that differs between queries to the scores, and gives the highest.
     #[inline(always)]
     fn add_query_mask<S: Simd, const N: usize>(&self, simd: S, block: &mut Block) -> Vector<S, N> {
-        let (run, width) = (N * S::LANES, block.visible.len().next_multiple_of(S::LANES));
+        let (run, masked) = (N * S::LANES, &block.visible[block.untouched..]);
+        let (at, width) = (Span::<S, N>::new(simd, 0, S::LANES), masked.len().next_multiple_of(S::LANES));
+        let (untouched, floats) = block.floats.split_at_mut(block.untouched * run);
         let mut peaks = [f32::NEG_INFINITY; 2 * MAX_LANES];
-        for register in 0..N {
+        for register in 0..if masked.is_empty() { 0 } else { N } {
             let rows = &mut block.mask_rows[..S::LANES * width];
             for (query, row) in block.queries.clone().skip(register * S::LANES).zip(rows.chunks_exact_mut(width)) {
-                let (seen, beyond) = row.split_at_mut(block.visible.len());
+                let (seen, beyond) = row.split_at_mut(masked.len());
                 seen.fill(0.0);
                 beyond.fill(f32::NEG_INFINITY);
                 self.mask.inspect(
                     #[inline(always)]
-                    |mask| mask.add_row(query, block.visible, seen),
+                    |mask| mask.add_row(query, masked, seen),
                 );
             }
             let (rows, mut peak) = (Matrix::new(rows, S::LANES, width), Vector::splat(simd, f32::NEG_INFINITY));
-            for (index, scores) in block.floats[..width * run].chunks_exact_mut(S::LANES * run).enumerate() {
+            for (index, scores) in floats[..width * run].chunks_exact_mut(S::LANES * run).enumerate() {
                 let square = transposed(simd, rows, index * S::LANES);
                 // Past the last tile, what the scores hold is left over, and may be NaN. That never becomes a peak.
                 for key in 0..S::LANES {
@@ -226,6 +262,10 @@ impl Tiled<'_> {
             }
             peak.store(&mut peaks[register * S::LANES..]);
         }
-        Span::<S, N>::new(simd, 0, S::LANES).load(&peaks)
+        let mut peak = at.load(&peaks);
+        for scores in untouched.chunks_exact(2 * run) {
+            peak = at.load(scores).max(at.load(&scores[run..])).max(peak);
+        }
+        peak
     }
 }

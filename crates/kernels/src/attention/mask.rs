@@ -25,6 +25,8 @@ pub(super) struct Visibility {
     pub keys: Vec<usize>,
     /// For each query, the last key that it sees. Empty if the mask is the same for all.
     last_seen: Vec<usize>,
+    /// For each query, a number of first keys whose scores the mask leaves as they are. Empty likewise.
+    untouched: Vec<usize>,
     hidden: Buffer,
 }
 
@@ -37,6 +39,7 @@ impl Visibility {
         let (keys, gap) = (head.values.rows, head.hiding_gap);
         self.keys.clear();
         self.last_seen.clear();
+        self.untouched.clear();
         let Some(mask) = head.mask.filter(|mask| mask.column_stride == 1) else {
             return self.keys.extend(0..keys);
         };
@@ -53,9 +56,18 @@ impl Visibility {
                 let all_hidden = |chunk: &[f32]| chunk.iter().fold(true, |all, value| all & (value - highest < -gap));
                 self.last_seen
                     .push((keys - 16 * row.rchunks_exact(16).take_while(|chunk| all_hidden(chunk)).count()).max(1) - 1);
+                let all_zero = |chunk: &&[f32]| chunk.iter().fold(true, |all, &value| all & (value == 0.0));
+                self.untouched.push(16 * row.chunks_exact(16).take_while(all_zero).count());
             }
         }
         self.keys.extend((0..keys).filter(|&key| hidden[key] == 0));
+    }
+
+    /// How many of the first visible keys the mask leaves alone for all these queries.
+    #[inline(always)]
+    pub fn untouched(&self, queries: Range<usize>) -> usize {
+        let fewest = self.untouched.get(queries).and_then(|counts| counts.iter().min());
+        fewest.map_or(0, |count| self.keys.partition_point(|key| key < count))
     }
 
     /// How many of the visible keys it takes to cover all that these queries see.

@@ -3,6 +3,7 @@
 //! Every variant is one tiled algorithm (`tiled`). The variants differ in how their operands are made ready for it:
 //! `given` applies static scales and `blocks` scales by block. [`packed`] takes whole batches that are coded already.
 
+mod ahead;
 mod blocks;
 mod given;
 mod lanes;
@@ -75,6 +76,13 @@ pub struct Scratch {
     key_rows: Buffer,
     /// Queries, keys and values on their way to the tiles.
     operands: [blocks::Scratch; 3],
+}
+
+impl Scratch {
+    /// Names the queries, keys and values of the head after the one that is about to run, which will fetch them.
+    pub fn foresee(&mut self, operands: [Matrix<f32>; 3]) {
+        self.tiled.next_head = ahead::NextHead::new(operands);
+    }
 }
 
 impl<'a> Head<'a> {

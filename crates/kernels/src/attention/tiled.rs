@@ -3,6 +3,7 @@
 //! Keys and values are packed once. Queries then go through in small blocks, so that scores exist only for a few rows
 //! at a time. Keys that the mask hides from every query are left out, and a block stops at the last key that it sees.
 
+use super::ahead::NextHead;
 use super::mask::Visibility;
 use super::operands::{self, Operands, Right};
 use super::{Plane, weights::Rounding};
@@ -81,6 +82,7 @@ pub(super) struct Scratch {
     pub key_bias: Buffer,
     pub scores: Buffer,
     pub cells: Buffer,
+    pub next_head: NextHead,
 }
 
 /// A block of rows that is about to be a left operand, in cells narrower than f32, with each row's coding.

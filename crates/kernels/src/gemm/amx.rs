@@ -2,7 +2,7 @@
 //! block, from which the ordinary micro-kernel goes on with the last few steps and the epilogue.
 
 use super::Cell;
-use super::tile::{Panel, Seeds};
+use super::panel::{Panel, Seeds};
 use qfuse_simd::{Amx, Simd, Sums, Tiles};
 use std::{mem::MaybeUninit, ops::Range};
 

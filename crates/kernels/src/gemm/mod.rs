@@ -6,6 +6,8 @@
 mod amx;
 mod nibbles;
 mod pack;
+mod panel;
+mod single;
 mod tile;
 
 pub use nibbles::Nibbles;
@@ -13,9 +15,10 @@ pub use pack::{Cell, Layout, Packed};
 
 use crate::{Isa, Matrix, MatrixMut};
 use bytemuck::cast_slice;
+use panel::{FEW_ROWS, Panel};
 use qfuse_simd::{Simd, dispatch};
+use single::RowSums;
 use std::ops::Range;
-use tile::{FEW_ROWS, Panel};
 
 /// Blocks of columns that start at a multiple of this are made of whole tiles on every instruction set.
 pub const COLUMN_GRAIN: usize = 48;
@@ -66,6 +69,8 @@ pub struct Epilogue<'a> {
     /// Has all the columns of the packed matrix.
     pub residual: Option<Matrix<'a, f32>>,
     pub relu: bool,
+    /// Whether the output and the residual are too large to be in cache, so that asking for them early pays.
+    pub is_cold: bool,
 }
 
 /// The sum of a row of codes, less its zero point each.
@@ -102,7 +107,8 @@ pub(crate) fn multiply_with<S: Simd>(
     let mut tiles = unsafe { amx::tiles_for(simd, cell, left.rows, steps, columns.len()) };
     #[cfg(target_arch = "x86_64")]
     let widest = if tiles.is_some() { 2 } else { widest };
-    let mut first_step = 0;
+    let is_single = cell == Cell::Bytes && left.rows == 1 && left.columns == layout.depth;
+    let (mut row_sums, mut first_step) = (is_single.then(|| RowSums::new(left.columns)), 0);
     loop {
         let steps_here = first_step..steps.min(first_step + block);
         let mut start = columns.start;
@@ -113,8 +119,15 @@ pub(crate) fn multiply_with<S: Simd>(
             };
             let end = columns.end.min(start + strips * S::LANES);
             let out = out.block(0..out.rows(), start - columns.start..end - columns.start);
-            let panel =
+            let mut panel =
                 Panel::new::<S>(left, right, layout.steps_in(first), steps_here.clone(), start..end, epilogue, out);
+            // After the last columns, the caller most likely goes on with the next rows.
+            let (down, next) = if end < columns.end { (0, end) } else { (left.rows, columns.start) };
+            panel.next = epilogue.is_cold.then_some((down, next as isize - start as isize));
+            if let Some(sums) = &mut row_sums {
+                panel = panel.after(sums.steps, S::LANES);
+                panel.seeds = sums.of(simd, left.row(0), right, start..end, columns.end);
+            }
             start = end;
             #[cfg(target_arch = "x86_64")]
             if const { S::LANES == qfuse_simd::Amx::SIDE }

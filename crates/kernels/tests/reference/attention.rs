@@ -103,6 +103,22 @@ fn float_and_int8_follow_the_definition() {
 }
 
 #[test]
+fn a_mask_counts_from_its_first_entry_that_is_not_zero() {
+    on_every_isa(|isa, random| {
+        for (untouched, first_visible) in iproduct!([0, 15, 16, 40, 64, 80], [0, 3]) {
+            let mut case = Case::new(random, [70, 80, 16, 16], 70);
+            for (query, row) in case.mask.chunks_mut(80).enumerate() {
+                row[..80.min(untouched + query / 8)].fill(0.0);
+                row[..first_visible].fill(f32::NEG_INFINITY);
+                row[5] = 0.0;
+            }
+            let wanted = case.reference(|_, _, x| x);
+            assert_close(&case.run(isa, Products::Int8, false), &wanted, 0.05, (isa, untouched));
+        }
+    });
+}
+
+#[test]
 fn static_scales_round_the_probabilities_after_normalising() {
     let integers =
         [(DType::I8, -3), (DType::U8, 120), (DType::I8, 5), (DType::U8, 4)].map(|(dtype, zero)| Code { dtype, zero });

@@ -64,7 +64,7 @@ fn check_integers(isa: Isa, [rows, depth, columns]: [usize; 3], signed: bool, mu
         }
         out
     };
-    let exact = run(Epilogue { keep_integers: true, ..Epilogue::default() });
+    let exact = run(Epilogue { keep_integers: true, is_cold: true, ..Epilogue::default() });
     assert_eq!(exact.iter().map(|bits| bits.to_bits() as i32).collect_vec(), wanted, "{isa} {rows}x{depth}x{columns}");
     let scales = (1..=rows.max(columns)).map(|index| index as f32 / 64.0).collect_vec();
     let scaled = run(Epilogue {
@@ -93,6 +93,15 @@ fn tall_and_deep_integer_products_are_exact() {
     on_every_isa(|isa, random| {
         for size in iproduct!([5, 15, 16, 24, 32, 33, 49, 70], [64, 200, 1100], [16, 41, 80]) {
             check_integers(isa, size.into(), true, |_| random.u8(..));
+        }
+    });
+}
+
+#[test]
+fn one_wide_row_is_exact() {
+    on_every_isa(|isa, random| {
+        for (depth, columns) in iproduct!([15, 16, 70, 300], [240, 256, 257, 500]) {
+            check_integers(isa, [1, depth, columns], true, |_| random.u8(..));
         }
     });
 }

@@ -3,7 +3,7 @@
 use super::cuts::Cuts;
 use super::ending::{Producer, produce};
 use super::strided::{Strided, strides_of};
-use super::{Call, Output, Scratch};
+use super::{Call, Output};
 use anyhow::{Result, ensure};
 use bytemuck::cast_slice;
 use qfuse_ir::fused::{Attention, View};
@@ -12,6 +12,7 @@ use qfuse_kernels::attention::{Head, Keys, Plane, QUERY_GRAIN};
 use qfuse_kernels::{Buffer, Isa, Matrix, MatrixMut};
 use qfuse_simd::dispatch;
 use smallvec::SmallVec;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::{ops::Range, sync::Arc};
 
 /// With this many sequences for each thread, a task takes whole sequences.
@@ -21,6 +22,18 @@ const FEWEST_QUERIES: usize = 64;
 
 /// More could overflow the 32-bit sums of weights and values.
 const MOST_INT8_KEYS: usize = 1 << 16;
+
+/// Numbers each attention that runs, so that a thread knows whether it has read its mask in an earlier task.
+static RUNS: AtomicU64 = AtomicU64::new(0);
+
+#[derive(Default)]
+pub(super) struct Scratch {
+    kernel: qfuse_kernels::attention::Scratch,
+    /// A boolean mask as floats.
+    mask: Buffer,
+    /// The run, the sequence and the place in the mask of the last head.
+    last_mask: Option<(u64, usize, Option<usize>)>,
+}
 
 /// The tokens of a packed batch.
 #[derive(Default)]
@@ -126,11 +139,12 @@ struct Heads<'a> {
     scales: [Option<Operand<'a>>; 4],
     /// The heads side by side in a row of the result.
     merged: usize,
+    number: u64,
 }
 
 impl<'a> Producer for Heads<'a> {
-    fn block(&self, rows: Range<usize>, columns: Range<usize>, mut out: MatrixMut<f32>, scratch: &mut Scratch) {
-        let [queries, keys, values] = &self.operands;
+    fn block(&self, rows: Range<usize>, columns: Range<usize>, mut out: MatrixMut<f32>, scratch: &mut super::Scratch) {
+        let ([queries, keys, values], scratch) = (&self.operands, &mut scratch.attention);
         let (length, width) = (queries.sizes[0], values.sizes[1]);
         let spans = self.call.spans.map(|(spans, _)| spans);
         let query_spans = self.call.spans.and_then(|(spans, packs_queries)| packs_queries.then_some(spans));
@@ -147,7 +161,6 @@ impl<'a> Producer for Heads<'a> {
         // The mask is whole.
         let [skipped_queries, skipped_keys] =
             [query_spans, spans].map(|spans| spans.map_or(0, |spans| spans.kept[sequence].start));
-        let mut last_mask = None;
         for column in columns.clone().step_by(width) {
             let index = sequence * self.merged + column / width;
             let scale = |part: usize| {
@@ -156,12 +169,13 @@ impl<'a> Producer for Heads<'a> {
                     .map_or(Plane::ONE, |scale| scale.plane(scale.start(index), usize::from(part == 1)))
             };
             let mask_start = self.mask.as_ref().map(|mask| mask.heads.at(index));
+            let identity = (self.number, sequence, mask_start);
             let repeats_mask =
-                last_mask.replace(mask_start) == Some(mask_start) && self.scales.iter().all(Option::is_none);
+                scratch.last_mask.replace(identity) == Some(identity) && self.scales.iter().all(Option::is_none);
             let is_boolean = self.call.operands[3].is_some_and(|mask| mask.dtype == DType::Bool);
             let mask = self.mask.as_ref().map(|mask| {
                 let values = if is_boolean {
-                    mask.additive(self.call.isa, index, repeats_mask, &mut scratch.terms)
+                    mask.additive(self.call.isa, index, repeats_mask, &mut scratch.mask)
                 } else {
                     mask.start(index)
                 };
@@ -187,8 +201,12 @@ impl<'a> Producer for Heads<'a> {
                 products: self.how.products,
                 zero_undefined_rows: self.how.zero_undefined_rows,
             };
+            if column + width < self.merged * width && keys.strides[0] == 1 {
+                let next = [(queries, 0, query_spans), (keys, 1, spans), (values, 0, spans)];
+                scratch.kernel.foresee(next.map(|(operand, axis, spans)| own(operand.matrix(index + 1, axis), spans)));
+            }
             let out = out.block(0..rows.len(), column - columns.start..column - columns.start + width);
-            head.attend(self.call.isa, first..first + rows.len(), out, &mut scratch.attention);
+            head.attend(self.call.isa, first..first + rows.len(), out, &mut scratch.kernel);
         }
     }
 }
@@ -231,5 +249,6 @@ pub(super) fn attend(how: &Attention, call: &Call, results: &mut [Output], stagi
     );
     let [mask, scales @ ..] =
         [3, 4, 5, 6, 7].map(|index| call.operands[index].map(|_| Operand::new(call, index, None, &batch)));
-    produce(call, &Heads { call, how, operands, mask, scales, merged }, grid, how.ending, results, staging)
+    let number = RUNS.fetch_add(1, Relaxed);
+    produce(call, &Heads { call, how, operands, mask, scales, merged, number }, grid, how.ending, results, staging)
 }

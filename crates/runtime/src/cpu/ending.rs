@@ -18,7 +18,7 @@ use std::sync::{Mutex, PoisonError};
 /// A large last-level cache.
 const CACHE_BYTES: usize = 40 << 20;
 
-pub(super) type RowBytes<'a> = SmallVec<[&'a [u8]; group::MOST_ROWS]>;
+pub(super) type RowBytes<'a> = SmallVec<[&'a [u8]; 3 * group::MOST_ROWS]>;
 pub(super) type Sides<'a> = [Option<MatrixMut<'a, u8>>; 2];
 
 /// Fills a block of the result in two stages, either of which may be all there is.
@@ -150,8 +150,8 @@ fn second_pass(
         Quantizer::Coded(coding)
     });
     let streams = outgrows_caches(call, results);
-    // Only the second pass over a group asks for the next, so the first must be short if rows come from memory.
-    let size = if streams { group::rows_for(16 * values.columns) } else { group::rows_for(values.columns) };
+    // The cache must also hold the next group.
+    let size = group::rows_for(2 * values.columns);
     let mut codes = quantizer.outputs(results).expect("the plan places codes");
     call.team.blocks(&mut codes, row_grid(call, values), |rows, _, mut codes, local| {
         for group in groups(rows.len(), size) {

@@ -16,30 +16,31 @@ pub(super) fn heads(view: &View, call: &Call, out: &mut Output) {
     let (before, capacity) = (total - new.tokens(), (call.capacity)(3));
     let mut out = MatrixMut::new(cast_slice_mut::<u8, f32>(out.data()), count, capacity.unwrap_or(total) * width);
     let tasks = call.team.tasks_for(count * if capacity.is_some() { total - before } else { total } * width / 4);
-    call.team.blocks(&mut out, (Cuts::new(count, tasks, 1), Cuts::whole_rows()), |heads, _, mut out, _| {
+    // A few heads do not divide evenly between threads, but their tokens do.
+    let parts = if count < tasks && capacity.is_none() { call.team.threads() } else { 1 };
+    let grid = (Cuts::new(count, tasks, 1), Cuts::new(total * width, parts, width.max(1)));
+    call.team.blocks(&mut out, grid, |heads, columns, mut out, _| {
         for (index, head) in heads.enumerate() {
-            let (old, rows) = out.row(index).split_at_mut(before * width);
+            let copied = columns.start.min(before * width)..columns.end.min(before * width);
+            let (old, rows) = out.row(index).split_at_mut(copied.len());
             if let (Some(past), None) = (&past, capacity) {
-                old.copy_from_slice(&past.start(head)[..old.len()]);
+                old.copy_from_slice(&past.start(head)[copied]);
             }
-            let source = new.matrix(head, 0);
+            let (source, first) = (new.matrix(head, 0), (columns.start / width).saturating_sub(before));
             let angles = cos.as_ref().zip(sin.as_ref()).map(|(cos, sin)| [cos, sin].map(|all| all.matrix(head, 0)));
-            dispatch!(
-                call.isa,
-                |simd| for (token, row) in rows.chunks_exact_mut(width).take(source.rows).enumerate() {
-                    match &angles {
-                        // A single row of angles stands for all.
-                        Some([cos, sin]) => rotate(
-                            simd,
-                            source.row(token),
-                            cos.row(token.min(cos.rows - 1)),
-                            sin.row(token.min(sin.rows - 1)),
-                            row,
-                        ),
-                        None => sweep!(simd, width, |at| at.store(row, at.load(source.row(token)))),
-                    }
+            dispatch!(call.isa, |simd| for (token, row) in (first..).zip(rows.chunks_exact_mut(width)) {
+                match &angles {
+                    // A single row of angles stands for all.
+                    Some([cos, sin]) => rotate(
+                        simd,
+                        source.row(token),
+                        cos.row(token.min(cos.rows - 1)),
+                        sin.row(token.min(sin.rows - 1)),
+                        row,
+                    ),
+                    None => sweep!(simd, width, |at| at.store(row, at.load(source.row(token)))),
                 }
-            );
+            });
         }
     });
 }

@@ -16,6 +16,7 @@ mod work;
 
 pub(crate) use attention::Spans;
 pub(crate) use movement::Indices;
+pub(crate) use product::{RESIDUAL, adds_in_place};
 pub use strided::strides_of;
 pub(crate) use team::{Team, Threads};
 pub(crate) use weights::Weights;
@@ -36,6 +37,8 @@ pub(crate) struct Call<'a> {
     pub operands: &'a [Option<TensorView<'a>>],
     /// Operand 1, where it is a constant that was packed at load.
     pub weights: Option<&'a [u32]>,
+    /// Whether the first result starts out as the step's residual, which is then absent from the operands.
+    pub holds_residual: bool,
     /// For an operand that lies in a cache, the number of tokens that each head has room for.
     pub capacity: &'a (dyn Fn(usize) -> Option<usize> + Sync),
     /// For an attention whose keys and values are packed, where each sequence lies, and whether its queries are too.
@@ -53,7 +56,7 @@ pub(crate) struct Output<'a> {
 /// Memory that belongs to one thread.
 #[derive(Default)]
 pub(crate) struct Scratch {
-    attention: qfuse_kernels::attention::Scratch,
+    attention: attention::Scratch,
     product: product::Scratch,
     terms: Buffer,
 }

@@ -117,9 +117,10 @@ impl<'a> Rows<'a> {
         operands.map(|view| view.copied().flatten().map(|view| cast_slice(view.bytes)))
     }
 
-    /// As many rows of a term as `rows` has, from its end on.
-    fn next(&self, term: &Term<'a>, rows: &Range<usize>) -> RowBytes<'a> {
-        (rows.end..self.count).take(rows.len()).map(|row| term.stored(row).0).collect()
+    /// As many rows of each term as `rows` has, from its end on. A term of one row, such as a bias, is in cache.
+    fn next(&self, rows: &Range<usize>) -> RowBytes<'a> {
+        let terms = self.terms.iter().filter(|term| term.source.bytes.len() > term.stored(0).0.len());
+        terms.flat_map(|term| (rows.end..self.count).take(rows.len()).map(|row| term.stored(row).0)).collect()
     }
 
     fn normalise(
@@ -199,12 +200,10 @@ impl<'a> Rows<'a> {
         scratch: &mut Scratch,
     ) {
         let (count, width, mut peaks) = (rows.len(), self.width, [[0.0; group::MOST_ROWS]; 2]);
-        // The norm asks for the first term's next rows and the endings for the last's. Only a bias lies between.
-        let ahead = [0, self.terms.len() - 1].map(|term| self.next(&self.terms[term], &rows));
-        let traffic = [0, 1].map(|pass| {
-            let whole = Traffic::new(&ahead[pass], self.streams);
-            if self.terms.len() == 1 { whole.share(pass, 2) } else { whole }
-        });
+        // The passes ask for the next rows in proportion to their time. A gate or a plain copy is a single pass.
+        let is_single = self.terms.len() == 1 && matches!(self.how.kind, NormKind::SiluMul | NormKind::Identity);
+        let (ahead, norm_time) = (self.next(&rows), 3 * if is_single { 1 } else { 1 + vectors.len() });
+        let traffic = Traffic::new(&ahead, self.streams).split(norm_time, norm_time + 2 * vectors.len());
         if width > 0 {
             let parts = vectors.iter().zip(floats.chunks_exact_mut(count * width)).zip(&mut peaks);
             let mut branches: SmallVec<[_; 2]> = parts
@@ -228,7 +227,7 @@ impl Producer for Rows<'_> {
 
     fn rows(&self, first: usize, _: usize, mut out: MatrixMut<f32>, [mut sum, rounded]: Sides, scratch: &mut Scratch) {
         let rows = first..first + out.rows();
-        let (ahead, kept) = (self.next(&self.terms[0], &rows), sum.take_if(|_| self.how.kind != NormKind::SiluMul));
+        let (ahead, kept) = (self.next(&rows), sum.take_if(|_| self.how.kind != NormKind::SiluMul));
         let [weight, shift] = self.affine(0);
         let branch = Branch { weight, shift, ..Branch::new(out.rows_mut(0..rows.len())) };
         self.normalise(rows, kept, &mut [branch], Traffic::new(&ahead, self.streams), scratch);

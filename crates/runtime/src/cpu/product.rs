@@ -9,18 +9,22 @@ use super::{Call, Output, matrix, rows_of};
 use anyhow::Result;
 use bytemuck::cast_slice;
 use qfuse_ir::fused::{Ending, Form, Linear};
-use qfuse_ir::{Affine, Binary, DType, TensorView, Unary};
+use qfuse_ir::{Affine, Binary, DType, Op, TensorView, Unary};
 use qfuse_kernels::elementwise::{Domain, coarse_unary};
 use qfuse_kernels::gemm::{self, COLUMN_GRAIN, Epilogue, Layout, Left, Nibbles, Packed, ROW_GRAIN, centred_sum};
 use qfuse_kernels::{Buffer, Matrix, MatrixMut, codes};
 use std::ops::Range;
 
+/// The position of a linear layer's residual among its operands.
+pub(crate) const RESIDUAL: usize = 3;
 /// The most rows in a task. Its left operand and a panel of weights then share the second-level cache.
 const MOST_ROWS: usize = 128;
 /// A thread needs this many rows to itself before reading all the weights alone is cheaper than sharing rows.
 const ROWS_TO_OWN: usize = 48;
 /// The most bytes of floats that a task should hold for its ending, or come back to for each block of the weights.
 const MOST_HELD_BYTES: usize = 400 << 10;
+/// A result with more than this for each thread has left its second-level cache since the memory was last used.
+const COLD_BYTES: usize = 512 << 10;
 
 #[derive(Default)]
 pub(super) struct Scratch {
@@ -192,7 +196,7 @@ impl<'a> Product<'a> {
             row_scales: (dtype != DType::F32).then_some(&scales),
             column_scales: self.epilogue.column_scales.map(|scales| &scales[block * self.layout.columns..]),
             bias: self.epilogue.bias.filter(|_| block == 0),
-            accumulate: block > 0,
+            accumulate: self.epilogue.accumulate || block > 0,
             residual: self.epilogue.residual.map(|residual| residual.rows(part.rows.clone())),
             ..self.epilogue
         };
@@ -277,6 +281,16 @@ impl Producer for Product<'_> {
     }
 }
 
+/// Whether a step whose first operand has this type can add to its residual where that lies.
+/// Float sums cannot, since they wait in the result between blocks of the summed axis.
+pub(crate) fn adds_in_place(op: &Op, left: DType) -> bool {
+    matches!(op, Op::Linear(how) if adds_in_registers(how) && how.activation.is_none() && left.is_byte_integer())
+}
+
+fn adds_in_registers(how: &Linear) -> bool {
+    !matches!(how.form, Form::Blocks | Form::Nibbles)
+}
+
 /// A product with no epilogue.
 pub(super) fn plain(form: Form, call: &Call, results: &mut [Output], staging: &mut Buffer) -> Result<()> {
     let (how, keep_integers) = (Linear { form, ..Linear::default() }, results[0].dtype == DType::I32);
@@ -288,9 +302,12 @@ pub(super) fn linear(how: &Linear, call: &Call, results: &mut [Output], staging:
     let (shape, scale_axes) = (results[0].shape, if how.form == Form::Blocks { 2 } else { 1 });
     let per_row = |scales: TensorView| Strided::broadcast(all_but(scales.shape, scale_axes), all_but(shape, 1));
     let mut epilogue = Epilogue { column_scales: call.floats(6), bias: call.floats(2), ..Epilogue::default() };
-    let (mut activations, mut residual) = ([how.activation, how.last_activation], call.operands[3].map(matrix));
+    let floats = results[0].bytes.as_ref().map_or(0, |bytes| bytes.len());
+    epilogue.is_cold = floats > call.team.threads() * COLD_BYTES;
+    let (mut activations, mut residual) = ([how.activation, how.last_activation], call.operands[RESIDUAL].map(matrix));
     // As much as the order allows is done while the sums are in registers.
-    if !matches!(how.form, Form::Blocks | Form::Nibbles) {
+    if adds_in_registers(how) {
+        epilogue.accumulate = call.holds_residual;
         epilogue.residual = residual.take_if(|_| how.activation.is_none());
         epilogue.relu = activations[usize::from(how.activation.is_none())]
             .take_if(|activation| *activation == Unary::Relu)

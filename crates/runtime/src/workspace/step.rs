@@ -33,8 +33,12 @@ impl Arena {
         let mut buffers: SmallVec<[Option<Buffer>; 6]> =
             step.results.clone().map(|value| self.values.buffer(places[value]).map(std::mem::take)).collect();
         let outcome = {
-            let mut operands: SmallVec<[_; INLINE]> =
-                step.operands.iter().map(|operand| operand.map(|value| self.values.view(run, value))).collect();
+            let is_result = |value: &usize| {
+                matches!(places[*value], Place::Slot(_)) && places[*value] == places[step.results.start]
+            };
+            let view =
+                |operand: &Option<usize>| Some(self.values.view(run, operand.filter(|value| !is_result(value))?));
+            let mut operands: SmallVec<[_; INLINE]> = step.operands.iter().map(view).collect();
             for (position, reading) in role.iter().flat_map(|role| &role.operands).enumerate() {
                 let (Some(view), Some(shapes)) = (&mut operands[position], &shapes) else { continue };
                 if *reading != Reading::Whole {
@@ -73,6 +77,7 @@ impl Arena {
             };
             let call = Call {
                 capacity: &capacity,
+                holds_residual: step.operands.iter().flatten().any(is_result),
                 isa: run.program.isa,
                 team: run.team,
                 operands: &operands,
