@@ -35,7 +35,9 @@ impl Panel {
             each!(_r < 1, c < C, simd.prefetch(columns.wrapping_add((C + c) * S::LANES).cast()));
         }
         for (tile, row) in tiles.zip((first..).step_by(R)) {
-            self.fetch_rows::<S>(simd, row..row + R);
+            if let Some(next) = self.next {
+                self.fetch_rows(simd, row..row + R, next);
+            }
             let ahead = self.right.wrapping_add(C * self.strip_cells + tile * share);
             // SAFETY: the tile's rows and strips lie inside the panel, whose bounds `Panel::new` checked.
             unsafe {
@@ -47,9 +49,9 @@ impl Panel {
     }
 
     /// Asks for what the next panel's epilogue will read and write in these rows.
-    #[inline(always)]
-    fn fetch_rows<S: Simd>(&self, simd: S, rows: Range<usize>) {
-        let Some((down, across)) = self.next else { return };
+    /// It needs no instruction set, so all tiles can share one copy.
+    #[inline(never)]
+    fn fetch_rows<S: Simd>(&self, simd: S, rows: Range<usize>, (down, across): (usize, isize)) {
         for (first, stride) in [(self.out.cast_const(), self.out_stride), self.addends[1]] {
             for row in rows.clone().filter(|_| !first.is_null()) {
                 let start = first.wrapping_add((row + down) * stride).wrapping_offset(across);
