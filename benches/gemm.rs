@@ -1,13 +1,35 @@
 //! The GEMM on one core at the shapes of MiniLM and BERT, with its full epilogue, against the peak of that core's
 //! vector units. Names start with the instruction set, so `cargo bench -p qfuse-benches avx2/` picks one.
 
-use criterion::{Criterion, criterion_group, criterion_main};
-use qfuse_benches::{against_limit, peak_rate};
+use criterion::{Criterion, Throughput, criterion_group, criterion_main};
 use qfuse_kernels::gemm::{Cell, Epilogue, Layout, Left, Packed, multiply};
 use qfuse_kernels::{Buffer, Isa, Matrix, MatrixMut};
+use qfuse_runtime::peak_rate;
 use std::iter::repeat_with;
+use std::time::{Duration, Instant};
 
 const ROWS: usize = 128;
+
+/// Times `work`, which does `units` of something, and prints its median share of the rate that `limit` measures.
+fn against_limit(criterion: &mut Criterion, name: &str, units: usize, limit: impl Fn() -> f64, mut work: impl FnMut()) {
+    let mut shares = vec![];
+    let mut group = criterion.benchmark_group(name);
+    group.throughput(Throughput::Elements(units as u64)).sample_size(20);
+    group.warm_up_time(Duration::from_millis(200)).measurement_time(Duration::from_secs(1));
+    group.bench_function("run", |bencher| {
+        bencher.iter_custom(|runs| {
+            let start = Instant::now();
+            (0..runs).for_each(|_| work());
+            let elapsed = start.elapsed();
+            shares.push(units as f64 * runs as f64 / elapsed.as_secs_f64() / limit());
+            elapsed
+        });
+    });
+    shares.sort_by(f64::total_cmp);
+    if let Some(share) = shares.get(shares.len() / 2) {
+        println!("{name}: {:.1}% of the limit\n", 100.0 * share);
+    }
+}
 
 fn product(criterion: &mut Criterion, isa: Isa, integer: bool, depth: usize, columns: usize) {
     let mut random = fastrand::Rng::with_seed(0);

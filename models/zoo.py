@@ -140,17 +140,14 @@ def sentence_inputs(data: Data, encode: Callable[..., Feed], score: str | None) 
     )
 
 
-def hub_file(filename: str) -> Builder:
-    def build(data: Data, path: Path) -> Inputs:
-        repo = "Xenova/all-MiniLM-L6-v2"
-        shutil.copyfile(hf_hub_download(repo, filename), path)
-        encode = encoder_of(repo, BERT_INPUTS)
-        inputs = sentence_inputs(data, encode, None)
-        inputs.cases = {"query": inputs.cases["query"], "dense128": encode(data.long_text(), limit=128)}
-        inputs.evaluation = inputs.evaluation[:8]
-        return inputs
-
-    return build
+def minilm(data: Data, path: Path) -> Inputs:
+    repo = "Xenova/all-MiniLM-L6-v2"
+    shutil.copyfile(hf_hub_download(repo, "onnx/model.onnx"), path)
+    encode = encoder_of(repo, BERT_INPUTS)
+    inputs = sentence_inputs(data, encode, None)
+    inputs.cases = {"query": inputs.cases["query"], "dense128": encode(data.long_text(), limit=128)}
+    inputs.evaluation = inputs.evaluation[:8]
+    return inputs
 
 
 def embedder(repo: str, names: Sequence[str], opset: int, dynamo: bool) -> Builder:
@@ -244,7 +241,7 @@ def bert(data: Data, path: Path) -> Inputs:
     return inputs
 
 
-def image_model(repo: str, load: Callable[..., Any], output: str, opset: int, dynamo: bool) -> Builder:
+def image_model(repo: str, opset: int, dynamo: bool) -> Builder:
     def build(data: Data, path: Path) -> Inputs:
         processor = hf.AutoImageProcessor.from_pretrained(repo, use_fast=False)
         files = sorted((data.folder / "imagenet").glob("*.jpg"))
@@ -259,10 +256,11 @@ def image_model(repo: str, load: Callable[..., Any], output: str, opset: int, dy
             {"image": encode(files[:1])},
             [encode(batch) for batch in chunks(files[::4], 2)],
             [encode(batch) for batch in chunks(held, 4)],
-            {"score": "accuracy" if output == "logits" else None, "labels": [int(file.stem) for file in held]},
+            {"score": "accuracy", "labels": [int(file.stem) for file in held]},
         )
-        module = Wrapped(load(repo), lambda model, pixels: model(pixel_values=pixels)[output])
-        export(module, encode(files[:2]), {"pixel_values": {0: "batch"}}, [output], path, opset, dynamo)
+        classifier = hf.AutoModelForImageClassification.from_pretrained(repo)
+        module = Wrapped(classifier, lambda model, pixels: model(pixel_values=pixels)["logits"])
+        export(module, encode(files[:2]), {"pixel_values": {0: "batch"}}, ["logits"], path, opset, dynamo)
         return inputs
 
     return build
@@ -334,18 +332,13 @@ def decoder(repo: str) -> Builder:
 
 
 MODELS: dict[str, Builder] = {
-    "minilm": hub_file("onnx/model.onnx"),
-    "minilm-prequantized": hub_file("onnx/model_quantized.onnx"),
+    "minilm": minilm,
     "embed": embedder("sentence-transformers/all-MiniLM-L6-v2", BERT_INPUTS, 18, True),
     "rerank": rerank,
     "sst2": sst2,
     "bert": bert,
-    "vit": image_model(
-        "google/vit-base-patch16-224", hf.AutoModelForImageClassification.from_pretrained, "logits", 23, True
-    ),
-    "resnet50": image_model(
-        "microsoft/resnet-50", hf.AutoModelForImageClassification.from_pretrained, "logits", 17, False
-    ),
+    "vit": image_model("google/vit-base-patch16-224", 23, True),
+    "resnet50": image_model("microsoft/resnet-50", 17, False),
     "whisper": whisper,
     "gpt2": decoder("openai-community/gpt2"),
     "smollm2": decoder("HuggingFaceTB/SmolLM2-135M-Instruct"),

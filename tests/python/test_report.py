@@ -4,6 +4,7 @@ import re
 import shutil
 import subprocess
 from html.parser import HTMLParser
+from itertools import pairwise
 from xml.etree import ElementTree
 
 import numpy as np
@@ -214,6 +215,19 @@ def test_bench_draws_a_folder_of_inputs_against_onnxruntime(tmp_path):
     assert fused.speed_up == pytest.approx(baseline.median_ms / fused.median_ms) and 90 < unfused.snr_db < 200
     labels = [text.strip() for text in ElementTree.parse(tmp_path / "chart.svg").getroot().itertext()]
     assert {baseline.name, "unfused f32", f"{fused.median_ms:.2f} ms, {fused.speed_up:.2f}×"} <= set(labels)
+
+
+def test_bench_pairs_many_outputs_with_those_of_onnxruntime(save):
+    names = [f"y{place}" for place in range(12)]
+    nodes = [helper.make_node("Sigmoid", [source], [result]) for source, result in pairwise(["x", *names])]
+    bench = qfuse.bench(save(nodes, {"x": INPUTS["x"]}, outputs=names), against="onnxruntime")
+    assert all(variant.snr_db is None or variant.snr_db > 110 for variant in bench.variants)
+
+
+def test_diff_calibrates_both_exports_on_one_generator():
+    diff = qfuse.diff(ENCODER, ENCODER, FEED, quantize="int8", calibration=iter([FEED]))
+    assert all(kind.old.count == kind.new.count for kind in diff.kernels)
+    assert any(kind.precision == "int8" for kind in diff.kernels)
 
 
 def test_bench_passes_on_what_onnxruntime_refuses(save):

@@ -4,9 +4,11 @@ from importlib import metadata
 from pathlib import Path
 
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 import qfuse
+from conftest import make_model
 from onnx import helper
 
 ENCODER = Path(__file__).parents[2] / "models" / "encoder.onnx"
@@ -66,6 +68,16 @@ def test_unsupported_operators_are_listed_at_once(save):
 def test_an_unknown_attribute_is_refused(save):
     with pytest.raises(qfuse.Error, match="attribute 'leak' is not supported"):
         qfuse.InferenceSession(save([helper.make_node("Relu", ["x"], ["y"], leak=0.5)], X))
+
+
+def test_an_output_that_is_kept_leaves_room_for_larger_values_of_unknown_size(tmp_path):
+    nodes = [helper.make_node("Neg", ["x"], ["a"]), helper.make_node("Relu", ["a"], ["b"])]
+    feed = {"x": -np.ones(1 << 14, np.float32)}
+    model = make_model([*nodes, helper.make_node("Cast", ["b"], ["y"], to=onnx.TensorProto.FLOAT16)], feed)
+    model.graph.input[0].type.tensor_type.ClearField("shape")
+    onnx.save(model, tmp_path / "model.onnx")
+    session = qfuse.InferenceSession(tmp_path / "model.onnx", no_fuse=True)
+    np.testing.assert_array_equal([session.run(None, feed)[0] for _ in range(3)], 1)
 
 
 def test_nodes_out_of_order(save):

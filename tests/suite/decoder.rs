@@ -52,9 +52,11 @@ fn a_cache_inside_gives_what_passing_it_does() {
 fn threads_that_share_one_head_append_what_one_thread_does() {
     let plain = graph(&LAYER.replace("2,past,8", "1,past,16").replace("s,2,8", "s,1,16"));
     let fused = compile_graph(&plain, &Options::default()).unwrap().graph;
+    assert!(fused.nodes().any(|node| matches!(fused[node].op, Op::Heads(_))));
+    let three = Cpu { threads: 3.try_into().unwrap(), ..Cpu::default() };
     for (past, tokens) in [(3001, 1), (700, 1500), (0, 2001)] {
         let feed = [&feed(&plain, 1, tokens)[..1], &feed(&plain, 1, past)[1..]].concat();
-        assert!(agreement(&run(&fused, Cpu::default(), &feed), &run(&plain, Cpu::default(), &feed)) > 100.0);
+        assert!(agreement(&run(&fused, three, &feed), &run(&plain, Cpu::default(), &feed)) > 100.0);
     }
 }
 

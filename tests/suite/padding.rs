@@ -145,7 +145,8 @@ fn rows_whose_softmax_is_undefined_stay_so() {
 
 #[test]
 fn quantized_models_give_the_same_with_and_without_their_padding() {
-    for head in [MEAN, FIRST] {
+    let with_residual = format!("w = constant f32[32,32]\n p = matmul x2 w\n x2 = add p x2\n{MEAN}");
+    for head in [MEAN, FIRST, &with_residual] {
         let graphs =
             [Padding::Exact, Padding::Keep].map(|how| compiled(&encoder(KEY_MASK, head), Some(Quantize::Int8), how));
         assert!(!reads_padding(&graphs[0], masks()[0], None));

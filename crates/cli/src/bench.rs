@@ -36,7 +36,7 @@ impl Arguments {
         if let Some(file) = &self.chart {
             let is_svg = file.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("svg"));
             ensure!(is_svg, "the chart is an SVG file, so {} must end in .svg", file.display());
-            source.refuse_overwriting(file, &inputs.paths())?;
+            options.refuse_overwriting(file, &[inputs.paths(), vec![&source.model]].concat())?;
         }
         let python = self.against.map(|Engine::Onnxruntime| python()).transpose()?;
         let results = bench_against(&source.model, &inputs, python.as_deref(), options)?;

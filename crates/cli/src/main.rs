@@ -96,7 +96,7 @@ fn write(path: &Path, text: &str) -> Result<()> {
 }
 
 fn compile(source: &Source, options: &Options, output: &Path, executable: bool) -> Result<()> {
-    source.refuse_overwriting(output, &[])?;
+    options.refuse_overwriting(output, &[&source.model])?;
     let model = qfuse::load(&source.model, options)?;
     if executable {
         qfuse::save_executable(&model, own_folder()?, output)?;
@@ -125,7 +125,10 @@ fn execute(command: Command) -> Result<()> {
     let load = |source: &Source| qfuse::load(&source.model, options);
     match &command {
         Command::Compile { source, output, executable } => compile(source, options, output, *executable),
-        Command::Run { source, arguments } => arguments.run(&source.model, options.into(), || load(source)),
+        Command::Run { source, arguments } => {
+            arguments.output.iter().try_for_each(|output| options.refuse_overwriting(output, &[]))?;
+            arguments.run(&source.model, options.into(), || load(source))
+        }
         Command::Serve { source, arguments } => arguments.serve(load(source)?, options.into()),
         Command::Report { source, arguments } => arguments.report(source, options),
         Command::Bench { source, arguments } => arguments.bench(source, options),

@@ -2,9 +2,9 @@
 
 use anyhow::Result;
 use clap::Args;
-use qfuse::{Attention, Fusion, Machine, Options, Padding, Pooling, Quantize, TextOptions, refuse_overwriting};
+use qfuse::{Attention, Fusion, Machine, Options, Padding, Pooling, Quantize, TextOptions};
 use qfuse_runner::{MachineArgs, one_of};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 #[derive(Args)]
 pub struct Source {
@@ -12,15 +12,6 @@ pub struct Source {
     pub model: PathBuf,
     #[command(flatten)]
     pub options: OptionArgs,
-}
-
-impl Source {
-    /// Fails if writing `output` would replace a file that these options or `inputs` name.
-    pub fn refuse_overwriting(&self, output: &Path, inputs: &[&Path]) -> Result<()> {
-        let OptionArgs { tokenizer, calibration, attention_scales, .. } = &self.options;
-        let own = [tokenizer, calibration, attention_scales].into_iter().flatten().chain([&self.model]);
-        refuse_overwriting(output, &own.map(PathBuf::as_path).chain(inputs.iter().copied()).collect::<Vec<_>>())
-    }
 }
 
 #[derive(Args)]

@@ -36,10 +36,8 @@ impl Arguments {
     pub fn report(&self, source: &Source, options: &Options) -> Result<()> {
         let (inputs, reference) = (self.inputs.is_given().then(|| self.inputs.get()), self.reference.as_deref());
         if let Some(output) = &self.output {
-            source.refuse_overwriting(
-                output,
-                &inputs.iter().flat_map(Inputs::paths).chain(reference).collect::<Vec<_>>(),
-            )?;
+            let sources = inputs.iter().flat_map(Inputs::paths).chain(reference).chain([&*source.model]);
+            options.refuse_overwriting(output, &sources.collect::<Vec<_>>())?;
         }
         let by_extension = || Format::from_str(self.output.as_ref()?.extension()?.to_str()?, true).ok();
         let explanation = explain(&source.model, reference, inputs.as_ref(), options)?;

@@ -118,6 +118,8 @@ fn refusals_name_their_cause_and_lose_nothing() {
         ("report model.onnx --disable-rule gelato", 1, "no rule 'gelato'"),
         ("compile model.onnx -o old --disable-rule gelu --require-fused gelu", 1, "fails in 3 places"),
         ("report model.onnx -i in.npz -o in.npz", 1, "in.npz is also an input"),
+        ("run model.onnx -i . -o in.npz", 1, "in.npz is also an input"),
+        ("run model.onnx --tokenizer old --text x -o old", 1, "old is also an input"),
         ("report model.onnx -i in.npz -o old", 1, "index 256"),
         ("bench model.onnx --chart old", 1, "old must end in .svg"),
         ("diff model.onnx cut.onnx", 1, "cut.onnx: it is truncated"),

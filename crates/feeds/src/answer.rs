@@ -43,6 +43,18 @@ pub enum Meaning {
     },
 }
 
+impl Meaning {
+    /// How many it holds.
+    pub fn numbers(&self) -> usize {
+        match self {
+            Self::Label { scores, .. } => scores.len(),
+            Self::Score { .. } => 1,
+            Self::Vector { vector } => vector.len(),
+            Self::Tokens { tokens } => tokens.iter().map(Self::numbers).sum(),
+        }
+    }
+}
+
 fn as_map<S: Serializer>(scores: &[(String, f32)], out: S) -> Result<S::Ok, S::Error> {
     out.collect_map(scores.iter().map(|(label, score)| (label, score)))
 }

@@ -52,9 +52,14 @@ fn without_regex(normalizer: &mut Value) {
 impl TextOptions {
     /// Fails unless the tokenizer can feed this graph.
     pub fn read(&self, graph: &Graph) -> Result<Text> {
-        let path = if self.tokenizer.is_dir() { &self.tokenizer.join("tokenizer.json") } else { &self.tokenizer };
+        let path = &self.file();
         let read = || self.gather(path).and_then(|text| Tokenizer::new(graph, &text).map(|_| text));
         read().with_context(|| format!("cannot use the tokenizer {}", path.display()))
+    }
+
+    /// The `tokenizer.json`.
+    pub fn file(&self) -> PathBuf {
+        if self.tokenizer.is_dir() { self.tokenizer.join("tokenizer.json") } else { self.tokenizer.clone() }
     }
 
     fn gather(&self, path: &Path) -> Result<Text> {

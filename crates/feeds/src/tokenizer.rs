@@ -6,6 +6,9 @@ use itertools::Itertools;
 use qfuse_ir::{Feed, Graph, Port, Tensor, Text};
 use tokenizers::{EncodeOptions, Encoding, Input, TruncationParams};
 
+/// Every text is padded to a fixed length.
+const LONGEST_FIXED: usize = 1 << 20;
+
 const BATCH: usize = 32;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -70,6 +73,7 @@ impl Tokenizer {
             bail!("it has {tokens} tokens, but the model knows {rows}; it belongs to another model");
         }
         let [batch, fixed_length] = [0, 1].map(|axis| ids.ty.shape.as_ref()?[axis].size());
+        ensure!(fixed_length <= Some(LONGEST_FIXED), "the model's fixed length is past the limit of {LONGEST_FIXED}");
         ensure!(
             batch.is_none_or(|size| size == 1),
             "the model's batch is fixed; export it with an open batch, or one of 1"

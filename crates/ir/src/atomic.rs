@@ -1,5 +1,6 @@
 use anyhow::{Context, Result, ensure};
-use std::{fs::File, path::Path};
+use std::fs::File;
+use std::path::{Path, PathBuf};
 
 /// Fills a file beside `path` and renames it into place, so that a failure leaves the old file whole.
 pub fn write_atomically(path: &Path, executable: bool, fill: impl FnOnce(&mut File) -> Result<()>) -> Result<()> {
@@ -18,10 +19,12 @@ pub fn write_atomically(path: &Path, executable: bool, fill: impl FnOnce(&mut Fi
     write().with_context(|| format!("cannot write {}", path.display()))
 }
 
-/// Fails if writing `target` would replace one of the files that the job reads.
+/// Fails if writing `target` would replace one of the files that the job reads. Of a folder, those are its arrays.
 pub fn refuse_overwriting(target: &Path, sources: &[&Path]) -> Result<()> {
     let Ok(existing) = target.canonicalize() else { return Ok(()) };
-    let is_source = sources.iter().any(|source| source.canonicalize().is_ok_and(|source| source == existing));
+    let holds_arrays = existing.extension().is_some_and(|extension| extension == "npz" || extension == "pb");
+    let is_read = |source: PathBuf| source == existing || holds_arrays && existing.parent() == Some(&source);
+    let is_source = sources.iter().any(|source| source.canonicalize().is_ok_and(is_read));
     ensure!(!is_source, "{} is also an input; choose another output", target.display());
     ensure!(existing.is_file(), "{} is there already and is not a plain file", target.display());
     Ok(())

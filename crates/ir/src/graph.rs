@@ -143,6 +143,10 @@ impl Graph {
         self.nodes().filter_map(|node| if let Op::Input(port) = &self[node].op { Some((node, port)) } else { None })
     }
 
+    pub fn output_ports(&self) -> Vec<Port> {
+        self.outputs.iter().map(|(name, value)| Port { name: name.clone(), ty: self[*value].clone() }).collect()
+    }
+
     pub fn constant(&self, value: Value) -> Option<&Tensor> {
         if let Op::Constant(tensor) = &self[value.node].op { Some(tensor) } else { None }
     }

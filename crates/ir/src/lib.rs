@@ -4,6 +4,7 @@ mod allowance;
 mod atomic;
 mod build;
 mod cause;
+mod compose;
 mod dim;
 mod expand;
 mod fold;

@@ -62,8 +62,8 @@ struct StoredGraph {
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 enum StoredOp {
-    /// The name of a tensor in the file, its type and its shape. Types that safetensors lacks are stored as bytes,
-    /// 4-bit ones two to a byte.
+    /// The name of a tensor in the file, its type and its shape. 8-bit floats are stored as bytes, and
+    /// 4-bit integers two to a byte.
     Constant(String, DType, Vec<usize>),
     If(Vec<StoredGraph>),
     Loop(Vec<StoredGraph>, usize),

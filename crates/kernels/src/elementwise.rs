@@ -24,7 +24,6 @@ pub trait Domain: Element + PartialOrd {
 pub fn fold_of<T: Element>(reduction: Reduction) -> (Binary, T) {
     match reduction {
         Reduction::Sum | Reduction::Mean => (Binary::Add, T::from_f32(0.0)),
-        Reduction::Max if T::DTYPE == DType::Bool => (Binary::Max, T::from_f32(0.0)),
         Reduction::Max => (Binary::Max, T::from_f32(f32::NEG_INFINITY)),
         Reduction::Min => (Binary::Min, T::from_f32(f32::INFINITY)),
     }

@@ -25,7 +25,7 @@
 //! ```
 
 use crate::group::{MOST_ROWS, Partials};
-use crate::softmax::{peak, softmax_with};
+use crate::softmax::softmax_with;
 use crate::traffic::Fetch;
 use crate::{Isa, MatrixMut, Traffic};
 use bytemuck::{cast_slice, cast_slice_mut};
@@ -160,8 +160,7 @@ impl Norm {
             let statistics = match self.kind {
                 NormKind::Softmax => {
                     for row in 0..rows {
-                        let row = out.row(row);
-                        softmax_with(simd, row, peak(simd, row));
+                        softmax_with(simd, out.row(row));
                     }
                     return;
                 }

@@ -38,11 +38,11 @@ pub(crate) fn exponentiate<S: Simd>(simd: S, row: &mut [f32], peak: Vector<S>) -
 }
 
 #[inline(always)]
-pub(crate) fn softmax_with<S: Simd>(simd: S, row: &mut [f32], peak: Vector<S>) {
-    let inverse = exponentiate(simd, row, peak).under(1.0);
+pub(crate) fn softmax_with<S: Simd>(simd: S, row: &mut [f32]) {
+    let inverse = exponentiate(simd, row, peak(simd, row)).under(1.0);
     sweep!(simd, row.len(), |at| at.store(row, at.load(row) * at.repeat(inverse)));
 }
 
 pub fn softmax(isa: Isa, row: &mut [f32]) {
-    dispatch!(isa, |simd| softmax_with(simd, row, peak(simd, row)))
+    dispatch!(isa, |simd| softmax_with(simd, row))
 }

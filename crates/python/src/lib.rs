@@ -28,7 +28,7 @@ fn compile(
     runners: Option<PathBuf>,
     options: &Bound<PyDict>,
 ) -> PyResult<(BTreeMap<String, f64>, bool)> {
-    qfuse::refuse_overwriting(&target, &[&source]).map_err(refusal)?;
+    options::parse(options)?.refuse_overwriting(&target, &[&source]).map_err(refusal)?;
     // Saving waits for the job to end, so that one that was interrupted writes nothing.
     let Model(model) = Model::new(source, options)?;
     let save =

@@ -36,9 +36,14 @@ fn given(data: Option<&Bound<PyAny>>, dims: Dims) -> PyResult<Option<Inputs>> {
 }
 
 /// Before the work starts.
-fn refuse_overwriting(target: Option<&Path>, models: [Option<&Path>; 2], inputs: Option<&Inputs>) -> PyResult<()> {
+fn refuse_overwriting(
+    target: Option<&Path>,
+    models: [Option<&Path>; 2],
+    inputs: Option<&Inputs>,
+    options: &Bound<PyDict>,
+) -> PyResult<()> {
     let sources: Vec<_> = models.into_iter().flatten().chain(inputs.into_iter().flat_map(Inputs::paths)).collect();
-    target.map_or(Ok(()), |target| qfuse::refuse_overwriting(target, &sources)).map_err(refusal)
+    target.map_or(Ok(()), |target| options::parse(options)?.refuse_overwriting(target, &sources).map_err(refusal))
 }
 
 fn write(target: Option<PathBuf>, text: impl FnOnce() -> anyhow::Result<String>) -> PyResult<()> {
@@ -56,7 +61,7 @@ pub(crate) fn report(
     options: &Bound<PyDict>,
 ) -> PyResult<Printed> {
     let (inputs, title) = (given(data, dims)?, path.display().to_string());
-    refuse_overwriting(html.as_deref(), [Some(&path), reference.as_deref()], inputs.as_ref())?;
+    refuse_overwriting(html.as_deref(), [Some(&path), reference.as_deref()], inputs.as_ref(), options)?;
     let job = move |options: &_| explain(&path, reference.as_deref(), inputs.as_ref(), options);
     let explanation = interruptibly(options.py(), options::parse(options)?, job)?;
     write(html, || explanation.html(&title))?;
@@ -74,7 +79,7 @@ pub(crate) fn bench(
     options: &Bound<PyDict>,
 ) -> PyResult<Printed> {
     let (inputs, title) = (given(data, dims)?.unwrap_or(Inputs::Generated(vec![])), path.display().to_string());
-    refuse_overwriting(chart.as_deref(), [Some(&path), None], Some(&inputs))?;
+    refuse_overwriting(chart.as_deref(), [Some(&path), None], Some(&inputs), options)?;
     let job = move |options: &_| qfuse::bench::bench_against(&path, &inputs, python.as_deref(), options);
     let results = interruptibly(options.py(), options::parse(options)?, job)?;
     write(chart, || qfuse::bench::chart(&title, &results))?;

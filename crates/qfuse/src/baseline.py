@@ -35,7 +35,9 @@ def replies(model: str, batches: int, threads: int) -> Iterator[str]:
             time.sleep(PAUSE_SECONDS)
             yield " ".join(map(str, times))
         else:
-            np.savez(FOLDER / "outputs.npz", *session.run(None, feeds[int(number)]))
+            # They are read back in the order of their names.
+            outputs = {f"{place:09}": array for place, array in enumerate(session.run(None, feeds[int(number)]))}
+            np.savez(FOLDER / "outputs.npz", **outputs)
             yield "outputs.npz"
 
 

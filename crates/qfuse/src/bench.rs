@@ -27,7 +27,7 @@ fn variants(path: &Path, options: &Options) -> Result<(Graphs, Option<Text>)> {
     let text = options.text(&imported.graph)?;
     let compile = |options: &Options| load_imported(path, &imported, options);
     let mut graphs = vec![];
-    for exact in [options.plain(), Options { no_fuse: false, ..options.exact() }] {
+    for exact in [options.plain(), options.exact()] {
         let name = format!("{} {}", label(exact.no_fuse), if options.f16 { "f16" } else { "f32" });
         graphs.push((name, compile(&exact)?.graph));
     }

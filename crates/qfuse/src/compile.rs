@@ -5,13 +5,13 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use qfuse_fuse::Fuser;
 use qfuse_import::Imported;
 use qfuse_ir::padding::Packing;
-use qfuse_ir::{Accuracy, BlockFormat, Cause, Graph, Model, Padding, Products, Text, qf, refuse_overwriting};
+use qfuse_ir::{Accuracy, BlockFormat, Cause, Graph, Model, Padding, Products, Text, qf};
 use qfuse_quantize::{Batch, Batches, Precision, Scales, Scheme, Settings};
 use std::path::Path;
 
 /// Compiles an ONNX file and writes a `.qf`.
 pub fn compile(source: impl AsRef<Path>, target: impl AsRef<Path>, options: &Options) -> Result<Model> {
-    refuse_overwriting(target.as_ref(), &[source.as_ref()])?;
+    options.refuse_overwriting(target.as_ref(), &[source.as_ref()])?;
     let model = load(source, options)?;
     qf::save(&model, target.as_ref())?;
     Ok(model)
@@ -36,6 +36,21 @@ pub fn source_hash(path: impl AsRef<Path>, options: &Options) -> Result<String> 
 
 pub(crate) fn is_compiled(path: &Path) -> bool {
     qf::is_qf(path) || path.extension().is_some_and(|extension| extension == "qf")
+}
+
+/// The model, and the ONNX graph to hold it against: `reference`, or else its own if it has one.
+pub(crate) fn load_with_source(
+    path: &Path,
+    reference: Option<&Path>,
+    options: &Options,
+) -> Result<(Model, Option<Imported>)> {
+    let source = reference.or((!is_compiled(path)).then_some(path));
+    let imported = source.map(|source| qfuse_import::load(source, options)).transpose()?;
+    let model = match (&imported, reference) {
+        (Some(imported), None) => load_imported(path, imported, options)?,
+        _ => load(path, options)?,
+    };
+    Ok((model, imported))
 }
 
 /// Compiles an ONNX file in memory, or reads a `.qf`.

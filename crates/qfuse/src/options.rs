@@ -6,7 +6,7 @@ use qfuse_fuse::Fusion;
 use qfuse_ir::{Cause, Graph, Miss, Padding, Text};
 use qfuse_measure::Machine;
 use qfuse_runtime::{Cpu, Session};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, atomic::AtomicBool};
 
 /// How to compile and run. By default everything is fused and nothing is approximated.
@@ -80,10 +80,9 @@ pub enum Attention {
 }
 
 impl Options {
-    /// The same with no precision given up.
+    /// The same, fused, with no precision given up.
     pub(crate) fn exact(&self) -> Self {
         Self {
-            no_fuse: self.no_fuse,
             disabled_rules: self.disabled_rules.clone(),
             require_fused: self.require_fused.clone(),
             padding: self.padding,
@@ -101,6 +100,17 @@ impl Options {
     pub(crate) fn check_fused(&self, graph: &Graph, misses: &[Miss]) -> anyhow::Result<()> {
         let checked = self.require_fused.iter().try_for_each(|fusion| fusion.require(graph, misses));
         checked.map_err(|error| Cause::Options.tag(error))
+    }
+
+    /// Fails if writing `target` would replace a file that these options or `others` name.
+    pub fn refuse_overwriting(&self, target: &Path, others: &[&Path]) -> anyhow::Result<()> {
+        let calibration = if let Some(Calibration::Folder(path)) = &self.calibration { Some(path) } else { None };
+        let tokenizer = self.text.as_ref().map(TextOptions::file);
+        let own = [calibration, tokenizer.as_ref(), self.attention_scales.as_ref()].into_iter().flatten();
+        qfuse_ir::refuse_overwriting(
+            target,
+            &own.map(PathBuf::as_path).chain(others.iter().copied()).collect::<Vec<_>>(),
+        )
     }
 
     /// Makes a compiled graph ready to run on this target.

@@ -2,10 +2,9 @@
 
 pub use qfuse_measure::report::*;
 
-use crate::compile::{is_compiled, load, load_imported};
+use crate::compile::load_with_source;
 use crate::{Feed, Inputs, Options, verify};
 use anyhow::{Result, anyhow};
-use qfuse_import::Imported;
 use qfuse_ir::{Cause, Graph, Model};
 use qfuse_measure::bench::Variant;
 use qfuse_measure::timing::{Compiled, race};
@@ -47,6 +46,10 @@ pub fn explain(
 ) -> Result<Explanation> {
     let options = &options.with_fallback();
     let (model, imported) = load_with_source(path, reference, options)?;
+    if let Some((reference, _)) = reference.zip(imported.as_ref()).filter(|(_, it)| it.source_hash != model.source_hash)
+    {
+        return Err(Cause::Options.tag(anyhow!("{} was not compiled from {}", path.display(), reference.display())));
+    }
     let feeds = inputs.map_or(Ok(vec![]), |inputs| crate::bench::read(inputs, &model.graph, model.text.as_ref()))?;
     let before = match &imported {
         Some(imported) => imported.graph.clone(),
@@ -71,21 +74,6 @@ pub fn explain(
         snr,
     });
     Ok(explanation)
-}
-
-fn load_with_source(path: &Path, reference: Option<&Path>, options: &Options) -> Result<(Model, Option<Imported>)> {
-    let source = reference.or((!is_compiled(path)).then_some(path));
-    let imported = source.map(|source| qfuse_import::load(source, options)).transpose()?;
-    let model = match (&imported, reference) {
-        (Some(imported), None) => load_imported(path, imported, options)?,
-        _ => load(path, options)?,
-    };
-    if let Some((reference, _)) = reference.zip(imported.as_ref()).filter(|(_, it)| it.source_hash != model.source_hash)
-    {
-        let error = anyhow!("{} was not compiled from {}", path.display(), reference.display());
-        return Err(Cause::Options.tag(error));
-    }
-    Ok((model, imported))
 }
 
 /// Those that are not inside an `If` or a `Loop`.

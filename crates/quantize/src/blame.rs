@@ -39,19 +39,20 @@ pub(crate) fn each_alone(
 }
 
 /// The same for the quantized kernels of a compiled graph. They are put, with their very codes, into the recognised
-/// float graph in the place of the kernels that cover the same ONNX nodes.
+/// float graph in the place of the kernels that cover the same ONNX nodes. Each float node comes with its compiled twin.
 pub fn kernels_of(
     compiled: &Graph,
     float: &Graph,
     probes: &[Probe],
     engine: &dyn Engine,
-) -> Result<Vec<(NodeId, f64)>> {
+) -> Result<Vec<([NodeId; 2], f64)>> {
     let key = |graph: &Graph, node: NodeId| (std::mem::discriminant(&graph[node].op), graph[node].origin.nodes.clone());
     let twins: HashMap<_, NodeId> = compiled.nodes().map(|node| (key(compiled, node), node)).collect();
-    each_alone(float, probes, engine, |builder, node, operands| {
+    let noises = each_alone(float, probes, engine, |builder, node, operands| {
         let twin = twins.get(&key(float, node)).filter(|_| !float[node].origin.nodes.is_empty());
         twin.map_or(Ok(None), |&twin| graft(builder, compiled, twin, &float[node].op, operands))
-    })
+    })?;
+    Ok(noises.into_iter().map(|(node, noise)| ([node, twins[&key(float, node)]], noise)).collect())
 }
 
 /// What made the codes that a layer reads, with its smoothing or its fixed scale.

@@ -1,26 +1,18 @@
 //! Finds the cheapest plan whose measured error is within the budget.
 
-use crate::calibration::{Batches, fingerprint, stream};
-use crate::coding::{Seen, choose};
+use crate::calibration::Batches;
+use crate::coding::choose;
 use crate::compare::{Noise, Padding, Probe, noise, worst};
+use crate::evidence::{Evidence, gather};
 use crate::plan::{Coding, Plan, Precision};
 use crate::units::{Layer, work};
 use crate::{Scheme, attention, blame};
 use anyhow::{Context, Result, ensure};
-use indexmap::IndexMap;
 use itertools::Itertools;
-use qfuse_ir::fused::Form;
 use qfuse_ir::{Accuracy, Engine, Graph, NodeId, Tensor, Value};
-use std::collections::BTreeSet;
 
-/// The float outputs of the first pieces are kept, up to these limits, to measure each plan against.
-const MOST_PROBES: usize = 24;
-const MOST_PROBE_BYTES: usize = 192 << 20;
 /// Finding each unit's share takes a run for each, so it uses only about this many rows of output.
 const BLAME_ROWS: usize = 24;
-/// One piece in this many is kept from the fitting of 4-bit weights.
-const HELD_OUT: usize = 6;
-const MOST_FINGERPRINTS: usize = 4096;
 /// 8-bit weights have about this share of the noise of 4-bit ones.
 const WIDENED_NOISE: f64 = 0.05;
 
@@ -39,65 +31,6 @@ pub struct Settings<'a> {
     pub forced_attention: Option<&'a Scheme>,
     /// Whether the batches are real data. Made-up ones only check the plan; no coding is fitted to them.
     pub real_data: bool,
-}
-
-#[derive(Default)]
-struct Evidence {
-    probes: Vec<Probe>,
-    activations: IndexMap<Value, Seen>,
-    fingerprints: BTreeSet<u64>,
-}
-
-fn gather(plan: &Plan, settings: &Settings, batches: Batches) -> Result<Evidence> {
-    let (graph, padding, mut evidence) = (plan.graph, Padding::new(plan.graph), Evidence::default());
-    let layers = plan.precisions.keys().sorted().filter_map(|&node| Some((node, Layer::at(graph, node)?)));
-    let fits_codings = settings.real_data && settings.precision != Precision::Fp8;
-    let watched = layers.filter(|_| fits_codings).unique_by(|(_, layer)| layer.input).collect_vec();
-    let is_narrow = settings.precision == Precision::Int4;
-    let (room, mut kept_bytes, mut pieces) = (if is_narrow { 4096 } else { 256 }, 0, 0);
-    stream(
-        graph,
-        batches,
-        plan.engine,
-        |_, node, operands| {
-            Ok(watched
-                .binary_search_by_key(&node, |(own, _)| *own)
-                .ok()
-                .and_then(|_| operands[0])
-                .into_iter()
-                .collect())
-        },
-        |feed, activations, outputs| {
-            pieces += 1;
-            // 4-bit weights are fitted so closely to their sample that only other data shows their error.
-            let holds_out = is_narrow && fits_codings && pieces >= HELD_OUT;
-            let is_held_out = holds_out && pieces % HELD_OUT == 0;
-            if is_held_out && pieces == HELD_OUT {
-                (evidence.probes, kept_bytes) = (vec![], 0);
-            }
-            for ((_, layer), x) in watched.iter().zip(activations).filter(|_| !is_held_out) {
-                let is_image = graph
-                    .readers(layer.input)
-                    .any(|(reader, _)| Layer::at(graph, reader).is_some_and(|layer| layer.form != Form::Matrix));
-                evidence.activations.entry(layer.input).or_default().observe(
-                    x,
-                    &padding.real_rows(feed, x.shape()),
-                    is_image,
-                    room,
-                )?;
-            }
-            if is_held_out == holds_out && evidence.probes.len() < MOST_PROBES && kept_bytes < MOST_PROBE_BYTES {
-                kept_bytes += outputs.iter().map(|output| output.bytes().len()).sum::<usize>();
-                evidence.probes.push(Probe { feed: feed.clone(), outputs: outputs.to_vec() });
-            }
-            let room = if settings.real_data { MOST_FINGERPRINTS - evidence.fingerprints.len() } else { 0 };
-            if room > 0 {
-                evidence.fingerprints.extend(fingerprint(graph, feed).into_iter().take(room));
-            }
-            Ok(())
-        },
-    )?;
-    Ok(evidence)
 }
 
 fn keep_float(plan: &mut Plan, pattern: &str) -> Result<()> {

@@ -11,6 +11,7 @@ mod budget;
 mod calibration;
 mod coding;
 pub mod compare;
+mod evidence;
 mod fitted;
 mod plan;
 mod scales;

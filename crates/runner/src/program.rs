@@ -1,7 +1,7 @@
 //! The commands of an executable.
 
 use crate::{BenchArgs, Format, MachineArgs, RunArgs, ServeArgs, exit, print};
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use clap::{CommandFactory, FromArgMatches, Parser, ValueEnum};
 use itertools::Itertools;
 use qfuse_ir::{Model, Padding, qf};
@@ -64,7 +64,8 @@ fn interface(Model { graph, text, .. }: &Model) -> String {
 
 fn execute(fallback: Option<&'static dyn Fallback>) -> Result<()> {
     let own = std::env::current_exe().context("cannot find this program's own file")?;
-    let mut model = qf::load(&own).context("this program holds no model; `qfuse compile --executable` adds one")?;
+    ensure!(qf::is_qf(&own), "this program holds no model; `qfuse compile --executable` adds one");
+    let mut model = qf::load(&own)?;
     let help = interface(&model);
     let parser = Command::command().about("A model compiled by qfuse").after_help(&help);
     let command = Command::from_arg_matches(&parser.mut_subcommands(|each| each.after_help(&help)).get_matches())?;

@@ -27,7 +27,7 @@ pub struct RunArgs {
     pair: Vec<String>,
     /// Where to write the outputs: an .npz, or .json for arrays and any other file for answers [default: standard output]
     #[arg(short, long, value_name = "OUT.npz")]
-    output: Option<PathBuf>,
+    pub output: Option<PathBuf>,
     /// How to write the answer to each text. Arrays are always printed as JSON
     #[arg(long, value_enum, default_value = "text")]
     format: Format,

@@ -15,6 +15,7 @@ use std::io::{BufRead, Read};
 
 /// All their answers are held until the last is there.
 const MOST_TEXTS: usize = 1 << 16;
+const MOST_NUMBERS: usize = 1 << 27;
 
 #[derive(Args)]
 pub struct ServeArgs {
@@ -106,7 +107,15 @@ impl Server {
             let samples = Sample::zip(strings(fields, "text")?.context(usage)?, strings(fields, "pair")?)?;
             ensure!(samples.len() <= MOST_TEXTS, "it has {} texts, and the limit is {MOST_TEXTS}", samples.len());
             let tokenizer = self.tokenizer.as_ref().map_err(|error| anyhow!("{error:#}"))?;
-            Body::Results(tokenizer.answer(&self.session, &samples)?)
+            let (mut answers, mut numbers) = (vec![], 0);
+            for batch in samples.chunks(tokenizer.batch_size()) {
+                for answer in tokenizer.answer(&self.session, batch)? {
+                    numbers += answer.meaning.numbers();
+                    answers.push(answer);
+                }
+                ensure!(numbers <= MOST_NUMBERS, "its answers pass the limit of {MOST_NUMBERS} numbers");
+            }
+            Body::Results(answers)
         };
         Ok(serde_json::to_string(&Reply { id, body })?)
     }

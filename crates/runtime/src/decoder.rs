@@ -22,8 +22,7 @@ fn caches(program: &Program) -> Vec<Cache> {
         let operands = step.operands.iter().enumerate().filter_map(|(position, value)| Some((position, (*value)?)));
         operands.for_each(|(position, value)| readers[value].push((&step.op, position)));
     }
-    let inputs: Vec<usize> =
-        program.steps.iter().filter(|step| matches!(step.op, Op::Input(_))).map(|step| step.results.start).collect();
+    let inputs = &program.input_values;
     let reads_by_stride = |&(op, position): &(&Op, usize)| matches!((op, position), (Op::Attention(how), 1 | 2) if how.views[position].heads.is_none());
     let cache = |index: usize| {
         let step = Some(&program.steps[index]).filter(|step| matches!(step.op, Op::Heads(_)))?;

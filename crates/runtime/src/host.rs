@@ -10,6 +10,8 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 const MOST_THREADS: usize = 1024;
+/// There is one for each list of outputs that callers ask for.
+const MOST_PLANS: usize = 64;
 
 pub(crate) struct Host {
     pub program: Program,
@@ -65,6 +67,9 @@ impl Host {
         let mut plans = lock(&self.plans);
         if let Some(plan) = plans.get(outputs) {
             return plan.clone();
+        }
+        if plans.len() == MOST_PLANS {
+            plans.clear();
         }
         let plan = Arc::new(Plan::new(&self.program, outputs));
         plans.insert(outputs.to_vec(), plan.clone());

@@ -76,8 +76,7 @@ impl Plan {
         steps.reverse();
 
         let mut places = vec![Place::Nowhere; program.types.len()];
-        let inputs = program.steps.iter().filter(|step| matches!(step.op, Op::Input(_)));
-        inputs.enumerate().for_each(|(input, step)| places[step.results.start] = Place::Input(input));
+        program.input_values.iter().enumerate().for_each(|(input, &value)| places[value] = Place::Input(input));
         let mut slots = Slots::default();
         for &index in &steps {
             let step = &program.steps[index];
@@ -108,7 +107,9 @@ impl Plan {
                 |value: usize| program.types[value].elements.as_ref().is_some_and(|all| all.iter().all(Dim::is_known));
             !step.op.sizes_itself() && step.operands[step.op.size_operands()].iter().flatten().copied().all(is_known)
         };
-        let shapes_follow_inputs = steps.iter().all(|&index| follows(&program.steps[index]));
+        // Values of unknown size share slots, so only sizing each one makes room for it.
+        let shapes_follow_inputs =
+            steps.iter().all(|&index| follows(&program.steps[index])) && slots.sizes().iter().all(Dim::is_known);
         let sharers = outputs.iter().map(|&value| places[value]).counts();
         let alone = outputs.iter().map(|&value| sharers[&places[value]] == 1).collect();
         Self { alone, steps, places, slots: slots.sizes().len(), caches: caches.len(), outputs, shapes_follow_inputs }

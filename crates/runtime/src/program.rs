@@ -13,6 +13,7 @@ pub(crate) struct Program {
     pub isa: Isa,
     pub inputs: Vec<Port>,
     pub outputs: Vec<Port>,
+    pub input_values: Vec<usize>,
     pub output_values: Vec<usize>,
     /// One for each node of the graph. Those that decide which tokens are packed come first.
     pub steps: Vec<Step>,
@@ -83,11 +84,8 @@ impl Program {
         Ok(Self {
             isa: cpu.isa,
             inputs: graph.inputs().map(|(_, port)| port.clone()).collect(),
-            outputs: graph
-                .outputs
-                .iter()
-                .map(|(name, value)| Port { name: name.clone(), ty: graph[*value].clone() })
-                .collect(),
+            outputs: graph.output_ports(),
+            input_values: graph.inputs().map(|(node, _)| firsts[node.index()]).collect(),
             output_values: graph.outputs.iter().map(|(_, value)| number(&firsts, *value)).collect(),
             steps,
             types,

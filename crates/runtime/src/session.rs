@@ -2,7 +2,7 @@ use crate::host::Host;
 use crate::{Backend, Fallback, Isa, Output, Profile, inputs};
 use anyhow::{Context, Result};
 use itertools::Itertools;
-use qfuse_ir::{Engine, Feed, Graph, Port, Prepared, Tensor, TensorView, Value};
+use qfuse_ir::{Engine, Feed, Graph, Port, Prepared, Tensor, TensorView};
 use smallvec::SmallVec;
 use std::{any::Any, num::NonZero};
 
@@ -64,10 +64,9 @@ impl Session {
 
     /// On a back end that was made for this graph.
     pub fn on(graph: &Graph, backend: impl Backend) -> Self {
-        let output = |(name, value): &(String, Value)| Port { name: name.clone(), ty: graph[*value].clone() };
         Self {
             inputs: graph.inputs().map(|(_, port)| port.clone()).collect(),
-            outputs: graph.outputs.iter().map(output).collect(),
+            outputs: graph.output_ports(),
             backend: Box::new(backend),
         }
     }
@@ -81,7 +80,7 @@ impl Session {
     }
 
     pub(crate) fn host(&self) -> Result<&Host> {
-        (&*self.backend as &dyn Any).downcast_ref().context("only the CPU target keeps a KV cache inside")
+        (&*self.backend as &dyn Any).downcast_ref().context("only a session on the CPU can do this")
     }
 
     /// Computes every output.

@@ -184,7 +184,6 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
         mul_add(a, b, c) _mm256_fmadd_ps(a, b, c);
         max(a, b) _mm256_max_ps(a, b);
         min(a, b) _mm256_min_ps(a, b);
-        sqrt(a) _mm256_sqrt_ps(a);
         round(a) _mm256_round_ps::<{ _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC }>(a);
         scale(a, n) {
             let exponent = _mm256_add_epi32(_mm256_cvtps_epi32(n), _mm256_set1_epi32(127));

@@ -210,7 +210,6 @@ impl Simd for Avx512Vnni {
         mul_add(a, b, c) _mm512_fmadd_ps(a, b, c);
         max(a, b) _mm512_max_ps(a, b);
         min(a, b) _mm512_min_ps(a, b);
-        sqrt(a) _mm512_sqrt_ps(a);
         round(a) _mm512_roundscale_ps::<{ _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC }>(a);
         scale(a, n) _mm512_scalef_ps(a, n);
         select_less(a, b, then, otherwise) _mm512_mask_blend_ps(_mm512_cmp_ps_mask::<_CMP_LT_OQ>(a, b), otherwise, then);

@@ -120,7 +120,6 @@ pub trait Simd: Copy + Send + Sync {
     /// Gives `b` if either is NaN, like `min`.
     fn max(self, a: Self::Register, b: Self::Register) -> Self::Register;
     fn min(self, a: Self::Register, b: Self::Register) -> Self::Register;
-    fn sqrt(self, a: Self::Register) -> Self::Register;
     /// To the nearest integer, halves to even.
     fn round(self, a: Self::Register) -> Self::Register;
     /// `a * 2^n` for whole `n` up to 127. Below -126 the result may be flushed to zero.

@@ -141,7 +141,6 @@ impl<const I8MM: bool> Simd for Neon<I8MM> {
         // `fmax` and `fmaxnm` treat NaN alike on both sides.
         max(a, b) vbslq_f32(vcgtq_f32(a, b), a, b);
         min(a, b) vbslq_f32(vcltq_f32(a, b), a, b);
-        sqrt(a) vsqrtq_f32(a);
         round(a) vrndnq_f32(a);
         scale(a, n) {
             let exponent = vmaxq_s32(vaddq_s32(vcvtnq_s32_f32(n), vdupq_n_s32(127)), vdupq_n_s32(0));

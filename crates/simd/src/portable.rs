@@ -101,7 +101,6 @@ impl Simd for Portable {
         mul_add(a: f32, b: f32, c: f32) a * b + c;
         max(a: f32, b: f32) if a > b { a } else { b };
         min(a: f32, b: f32) if a < b { a } else { b };
-        sqrt(a: f32) a.sqrt();
         round(a: f32) round(a);
         scale(a: f32, n: f32) a * f32::from_bits(((n + 127.0) as u32) << 23);
         select_less(a: f32, b: f32, then: u32, otherwise: u32) if a < b { then } else { otherwise };

@@ -105,7 +105,6 @@ impl<S: Simd, const N: usize> Vector<S, N> {
         pub mul_add(factor: impl Operand<S, N>, addend: impl Operand<S, N>);
         pub max(other: impl Operand<S, N>);
         pub min(other: impl Operand<S, N>);
-        pub sqrt();
         pub round();
         pub scale(exponent: impl Operand<S, N>);
         pub select_less(bound: impl Operand<S, N>, then: impl Operand<S, N>, otherwise: impl Operand<S, N>);
@@ -126,7 +125,6 @@ impl<S: Simd, const N: usize> Vector<S, N> {
     reductions! {
         add_into sum_across add;
         max_into max_across max;
-        int_add_into int_sum_across int_add;
         int_max_into int_max_across int_max;
         uint_max_into uint_max_across uint_max;
     }

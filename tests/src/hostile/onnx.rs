@@ -140,7 +140,10 @@ impl Onnx {
         match random.u8(..16) {
             0 => disturb(&mut graph.node, random),
             1 => disturb(if random.bool() { &mut graph.input } else { &mut graph.output }, random),
-            2 => Some(graph.output.push(ValueInfoProto { name: pick(random, &names)?.clone(), ..Default::default() })),
+            2 => {
+                graph.output.push(ValueInfoProto { name: pick(random, &names)?.clone(), ..Default::default() });
+                Some(())
+            }
             3 | 4 => freeze(graph, random),
             5 | 6 => resize(graph, random),
             7 | 8 => change_input(pick_mut(random, &mut graph.input)?, random),

@@ -17,8 +17,10 @@ pub fn sealed(file: &[u8]) -> Vec<u8> {
     [body, &crc32fast::hash(body).to_le_bytes()].concat()
 }
 
+type Tensors = Vec<(String, Vec<u8>)>;
+
 /// The graph, and the tensors by name.
-fn unpack(file: &[u8]) -> Option<(Value, Vec<(String, Vec<u8>)>)> {
+fn unpack(file: &[u8]) -> Option<(Value, Tensors)> {
     let (length, rest) = file.split_first_chunk()?;
     let (header, data) = rest.split_at_checked(usize::from_le_bytes(*length))?;
     let mut header: serde_json::Map<String, Value> = serde_json::from_slice(header).ok()?;
@@ -31,7 +33,7 @@ fn unpack(file: &[u8]) -> Option<(Value, Vec<(String, Vec<u8>)>)> {
     Some((graph, header.into_iter().map(tensor).collect::<Option<_>>()?))
 }
 
-fn pack(graph: &Value, mut tensors: Vec<(String, Vec<u8>)>) -> Vec<u8> {
+fn pack(graph: &Value, mut tensors: Tensors) -> Vec<u8> {
     tensors.push(("checksum".into(), vec![0; 4]));
     let mut data = vec![];
     let infos = tensors.into_iter().map(|(name, bytes)| {

@@ -95,8 +95,7 @@ impl Walk {
     /// Arranges elements that are stacked along the first axis, in the order of their turns.
     fn arrange(self, builder: &mut Builder, mut stack: Value) -> Result<Value> {
         if self.backwards {
-            let operands = [stack, builder.sizes([-1i64])?, builder.sizes([i64::MIN])?];
-            stack = builder.apply(Op::Slice { axis: 0, step: -1 }, &operands)?;
+            stack = builder.reversed(stack, 0)?;
         }
         if self.axis == 0 {
             return Ok(stack);

@@ -83,7 +83,7 @@ pub(super) fn bit_cast(n: &mut Node) -> Results {
     ensure!(from.size() == to.size() && fills_its_bytes(from) == fills_its_bytes(to), "its types differ in width");
     if let Some(tensor) = n.constant(x).filter(|_| fills_its_bytes(to) && to != DType::Bool) {
         let tensor = Tensor::from_bytes(to, tensor.shape(), tensor.bytes().to_vec())?;
-        return Ok(vec![n.tensor(tensor)?]);
+        return Ok(vec![n.made(tensor.count(), || Ok(tensor))?]);
     }
     let wraps = (from.is_integer() || from == DType::Bool) && to.is_integer() && fills_its_bytes(to);
     ensure!(from == to || wraps, "only constants and integers can be reinterpreted");

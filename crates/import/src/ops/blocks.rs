@@ -1,6 +1,6 @@
 //! Products with weights that are quantized in blocks.
 
-use super::{Results, Translation};
+use super::{Results, Translation, positions::slab};
 use crate::node::Node;
 use anyhow::{Context, Result, ensure};
 use qfuse_ir::{Binary, DType, Op, Tensor, Value};
@@ -23,7 +23,7 @@ fn unpacked(n: &mut Node, input: usize, bits: usize, [rows, length]: [usize; 2])
         |row: usize, at: usize| (packed[row * stride + at * bits / 8] >> (at * bits % 8)) & (u8::MAX >> (8 - bits));
     let codes = (0..length).flat_map(|at| (0..rows).map(move |row| code(row, at).wrapping_sub(1 << (bits - 1)) as i8));
     let tensor = Tensor::new(&[length, rows], codes.collect());
-    n.tensor(tensor)
+    n.made(tensor.count(), || Ok(tensor))
 }
 
 fn n_bits(n: &mut Node) -> Results {
@@ -53,13 +53,11 @@ fn n_bits(n: &mut Node) -> Results {
     let weights = n.regroup(weights, [0..2, 2..3])?;
 
     let mut x = n.input(0)?;
-    let (last, mut shape) = (n.rank(x)?.checked_sub(1).context("its input is a scalar")?, vec![]);
+    let last = n.rank(x)?.checked_sub(1).context("its input is a scalar")?;
     if blocks * block > depth {
         // The last block is short, and the weights come padded.
-        shape.extend((0..last).map(|axis| n.size_of(x, axis..axis + 1)).collect::<Result<Vec<_>>>()?);
-        shape.push(n.sizes([blocks * block - depth])?);
-        let operands = [n.scalar(DType::F32, 0.0)?, n.apply(Op::Concat(0), &shape)?];
-        let padding = n.apply(Op::Expand, &operands)?;
+        let (zero, missing) = (n.scalar(DType::F32, 0.0)?, n.sizes([blocks * block - depth])?);
+        let padding = slab(n, zero, x, last, missing)?;
         x = n.apply(Op::Concat(last), &[x, padding])?;
     }
     if n.int("accuracy_level")? == Some(INT8_ACTIVATIONS) {

@@ -13,8 +13,7 @@ pub(super) const OPERATORS: &[(&str, Translation)] = &[
     ("BatchNormalization", |n| n.in_f32(batch_normalization)),
     ("Conv", |n| n.in_f32(conv)),
     ("ConvInteger", conv_integer),
-    ("GlobalAveragePool", |n| n.in_f32(|n| global_pool(n, Reduction::Mean))),
-    ("GlobalMaxPool", |n| global_pool(n, Reduction::Max)),
+    ("GlobalAveragePool", |n| n.in_f32(global_average_pool)),
     ("MaxPool", |n| n.in_f32(|n| pool(n, Pooling::Max))),
     ("QLinearConv", quantized_conv),
 ];
@@ -127,8 +126,9 @@ fn convolve(n: &mut Node, how: Convolution, [image, weights]: [Value; 2], zeros:
 fn float_conv(n: &mut Node, image: Value, weights: Value, bias: Option<Value>) -> Result<Value> {
     let coding = (n[weights.node].op == Op::Dequantize).then(|| n.operands(weights.node));
     let is_per_output = |value: &Value| {
-        n.shape(*value)
-            .is_ok_and(|shape| shape.iter().rev().take(n.rank(weights).unwrap_or(1) - 1).all(|size| size.is(1)))
+        n.shape(*value).is_ok_and(|shape| {
+            shape.iter().rev().take(n.rank(weights).unwrap_or(0).saturating_sub(1)).all(|size| size.is(1))
+        })
     };
     let (how, weights) = match coding.filter(|coding| coding[1..].iter().flatten().all(is_per_output)).as_deref() {
         Some(&[Some(codes), scale, zero]) => {
@@ -183,9 +183,9 @@ fn pool(n: &mut Node, mut pooling: Pooling) -> Results {
     Ok(vec![n.channels_first(y)?])
 }
 
-fn global_pool(n: &mut Node, reduction: Reduction) -> Results {
+fn global_average_pool(n: &mut Node) -> Results {
     let image = n.input(0)?;
-    Ok(vec![n.builder.apply(Op::Reduce { reduction, axes: 2..n.rank(image)? }, &[image])?])
+    Ok(vec![n.builder.apply(Op::Reduce { reduction: Reduction::Mean, axes: 2..n.rank(image)? }, &[image])?])
 }
 
 fn batch_normalization(n: &mut Node) -> Results {

@@ -86,10 +86,7 @@ pub(super) fn cumulative(n: &mut Node, neutral: f64, combine: Combine) -> Result
             (x, resolve(axis.context("it needs one axis")?, n.rank(x)?)?)
         }
     };
-    let oriented = |n: &mut Node, y: Value| {
-        let operands = [y, n.sizes([-1i64])?, n.sizes([i64::MIN])?];
-        if reverse { n.apply(Op::Slice { axis, step: -1 }, &operands) } else { Ok(y) }
-    };
+    let oriented = |n: &mut Node, y: Value| if reverse { n.reversed(y, axis) } else { Ok(y) };
     y = oriented(n, y)?;
     if exclusive {
         y = with_first(n, y, axis, neutral)?;

@@ -1,8 +1,8 @@
-use super::{Results, same};
+use super::{Results, positions::is_zero, same};
 use crate::node::Node;
 use crate::term::{Term, term};
 use anyhow::{bail, ensure};
-use qfuse_ir::{Binary, DType, Dim, Op, Unary, Value};
+use qfuse_ir::{Binary, DType, Op, Unary, Value};
 
 pub(super) fn unary(n: &mut Node, op: Unary) -> Results {
     same(n, Op::Unary(op))
@@ -76,8 +76,7 @@ pub(super) fn gelu(n: &mut Node) -> Results {
 
 pub(super) fn dropout(n: &mut Node) -> Results {
     n.ignore(&["ratio", "seed"]);
-    let is_off = |training: Value| n[training].elements.as_deref() == Some(&[Dim::Fixed(0)]);
-    ensure!(n.optional(2).is_none_or(is_off), "training mode is not supported");
+    ensure!(n.optional(2).is_none_or(|training| is_zero(n, training)), "training mode is not supported");
     let x = n.input(0)?;
     let (shape, kept) = (n.apply(Op::Shape, &[x])?, n.scalar(DType::Bool, 1.0)?);
     Ok([x].into_iter().chain(n.wants_output(1).then(|| n.apply(Op::Expand, &[kept, shape])).transpose()?).collect())

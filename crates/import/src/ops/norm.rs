@@ -17,10 +17,10 @@ fn over_trailing_axes(
     axis: usize,
     op: impl FnOnce(&mut Node, Value) -> Result<Value>,
 ) -> Result<Value> {
-    let (rank, shape) = (n.rank(x)?, n.apply(Op::Shape, &[x])?);
+    let rank = n.rank(x)?;
     let rows = n.regroup(x, (0..axis).map(|axis| axis..axis + 1).chain(std::iter::once(axis..rank)))?;
     let result = op(n, rows)?;
-    if axis + 1 == rank { Ok(result) } else { n.apply(Op::Reshape, &[result, shape]) }
+    if axis + 1 == rank { Ok(result) } else { shaped_like(n, result, x) }
 }
 
 /// Softmax or one of its kin, which `op` computes along a given axis. Before opset 13, they span all later axes too.

@@ -1,5 +1,5 @@
 use super::Results;
-use super::shape::repeat;
+use super::{positions::shaped_like, shape::repeat};
 use crate::node::Node;
 use anyhow::{Context, Result, ensure};
 use qfuse_ir::{Binary, DType, Op, Value};
@@ -15,7 +15,7 @@ impl Coded {
     /// For one scale, or for a vector of them along `axis`.
     pub fn along(n: &mut Node, x: Value, scale: Value, zero: Option<Value>, axis: i64) -> Result<Self> {
         let per_axis = n.shape(scale)?.iter().any(|size| !size.is(1));
-        let trailing = if per_axis { n.rank(x)? - 1 - crate::node::resolve(axis, n.rank(x)?)? } else { 0 };
+        let trailing = if per_axis { n.rank(x)? - (crate::node::resolve(axis, n.rank(x)?)? + 1) } else { 0 };
         let scale = n.cast(scale, DType::F32)?;
         let mut shaped = |value: Value| {
             ensure!(n.rank(value)? <= 1, "a scale or zero point is a scalar or a vector");
@@ -66,8 +66,8 @@ impl Coded {
         }
         let axis = n.axis(x, 1)?;
         let coded = Self::blocked(n, x, scale, zero, axis, block)?;
-        let operands = [convert(n, coded)?, n.apply(Op::Shape, &[x])?];
-        Ok(vec![n.apply(Op::Reshape, &operands)?])
+        let blocks = convert(n, coded)?;
+        Ok(vec![shaped_like(n, blocks, x)?])
     }
 
     pub fn apply(self, n: &mut Node, op: Op) -> Result<Value> {

@@ -37,11 +37,17 @@ pub(super) fn dim(size: &TDim) -> Result<Dim> {
         TDim::MulInt(factor, term) => Some(&Dim::Fixed(*factor) * &dim(term)?),
         TDim::Div(term, divisor) => dim(term)?.divided_by(&Dim::Fixed(i64::try_from(*divisor)?)),
         TDim::Broadcast(terms) => joined(terms, Dim::broadcast),
-        TDim::Min(terms) => joined(terms, |a, b| Some(a.smaller(b))),
-        TDim::Max(terms) => joined(terms, |a, b| Some(&(a + b) - &a.smaller(b))),
+        TDim::Min(terms) => joined(terms, smaller),
+        TDim::Max(terms) => joined(terms, |a, b| Some(&(a + b) - &smaller(a, b)?)),
         TDim::Ge(..) | TDim::Eq(..) => None,
     };
     converted.filter(Dim::is_known).with_context(|| format!("the size {size} is not supported"))
+}
+
+/// For terms of either sign.
+fn smaller(a: &Dim, b: &Dim) -> Option<Dim> {
+    let is_ordered = (a - b).never_negative() || (b - a).never_negative();
+    (is_ordered || a.never_negative() && b.never_negative()).then(|| a.smaller(b))
 }
 
 pub(super) fn dims(sizes: &[TDim]) -> Result<Vec<Dim>> {

@@ -1,7 +1,8 @@
 //! Attention for one head of one sequence.
 //!
 //! Every variant is one tiled algorithm (`tiled`). The variants differ in how their operands are made ready for it:
-//! `given` applies static scales and `blocks` scales by block. [`packed`] takes whole batches that are coded already.
+//! `given` applies static scales and `blocks` scales by block. Its sums are arranged otherwise for int8 (`lanes`) and
+//! for one query (`single`). [`packed`] takes whole batches that are coded already.
 
 mod ahead;
 mod blocks;

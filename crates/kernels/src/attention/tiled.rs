@@ -1,4 +1,4 @@
-//! The algorithm under every attention.
+//! The general algorithm of attention, which hands two cases to `lanes` and `single`.
 //!
 //! Keys and values are packed once. Queries then go through in small blocks, so that scores exist only for a few rows
 //! at a time. Keys that the mask hides from every query are left out, and a block stops at the last key that it sees.

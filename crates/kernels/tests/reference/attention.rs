@@ -34,17 +34,12 @@ impl Case {
     fn run(&self, isa: Isa, products: Products, zero_undefined_rows: bool) -> Vec<f32> {
         let ([queries, keys, depth, width], [q, k, v]) = (self.sizes, &self.operands);
         let head = Head {
-            repeats_mask: false,
-            queries: Matrix::new(q, queries, depth),
-            keys: Keys::Rows(Matrix::new(k, keys, depth)),
-            values: Matrix::new(v, keys, width),
             mask: Some(Plane {
                 values: &self.mask,
                 row_stride: if self.mask.len() > keys { keys } else { 0 },
                 column_stride: 1,
             }),
             scale: SCALE,
-            bend: None,
             products,
             scales: self.scales.each_ref().map(|(values, [row_stride, column_stride])| Plane {
                 values,
@@ -52,13 +47,16 @@ impl Case {
                 column_stride: *column_stride,
             }),
             zero_undefined_rows,
+            ..Head::new(Matrix::new(q, queries, depth), Matrix::new(k, keys, depth), Matrix::new(v, keys, width))
         };
         let (mut out, mut scratch) = (vec![7.0; queries * width], Scratch::default());
         head.attend(isa, 0..queries, MatrixMut::new(&mut out, queries, width), &mut scratch);
-        // The other layout of the keys, and a part of the queries, must give the very same numbers.
+        // The other layout of the keys, a part of the queries and the mask as remembered must give the very same numbers.
         let transposed = iproduct!(0..depth, 0..keys).map(|(d, key)| k[key * depth + d]).collect_vec();
-        let (mut last, head) =
-            (vec![7.0; width], Head { keys: Keys::Columns(Matrix::new(&transposed, depth, keys)), ..head });
+        let (mut last, head) = (
+            vec![7.0; width],
+            Head { keys: Keys::Columns(Matrix::new(&transposed, depth, keys)), repeats_mask: true, ..head },
+        );
         head.attend(isa, queries - 1..queries, MatrixMut::new(&mut last, 1, width), &mut scratch);
         assert_close(&last, &out[(queries - 1) * width..].iter().copied().map(f64::from).collect_vec(), 0.0, isa);
         out
@@ -105,12 +103,14 @@ fn float_and_int8_follow_the_definition() {
 #[test]
 fn a_mask_counts_from_its_first_entry_that_is_not_zero() {
     on_every_isa(|isa, random| {
-        for (untouched, first_visible) in iproduct!([0, 15, 16, 40, 64, 80], [0, 3]) {
+        for (untouched, hides_zeros) in iproduct!([0, 15, 16, 40, 64], [false, true]) {
             let mut case = Case::new(random, [70, 80, 16, 16], 70);
             for (query, row) in case.mask.chunks_mut(80).enumerate() {
-                row[..80.min(untouched + query / 8)].fill(0.0);
-                row[..first_visible].fill(f32::NEG_INFINITY);
-                row[5] = 0.0;
+                row[0] = 0.0;
+                row[..untouched + query / 8].fill(0.0);
+                if hides_zeros {
+                    row[73..].iter_mut().for_each(|entry| *entry = 6e3 + random.f32());
+                }
             }
             let wanted = case.reference(|_, _, x| x);
             assert_close(&case.run(isa, Products::Int8, false), &wanted, 0.05, (isa, untouched));

@@ -1,7 +1,7 @@
 use crate::{assert_close, floats, on_every_isa};
 use itertools::{Itertools, iproduct};
-use qfuse_kernels::gemm::{Cell, Epilogue, Layout, Left, Packed, centred_sum, multiply};
-use qfuse_kernels::{Isa, Matrix, MatrixMut};
+use qfuse_kernels::gemm::{Cell, Epilogue, Layout, Left, Nibbles, Packed, centred_sum, multiply};
+use qfuse_kernels::{Buffer, Isa, Matrix, MatrixMut};
 
 const COLUMNS: [usize; 7] = [1, 9, 16, 33, 48, 64, 115];
 
@@ -48,7 +48,7 @@ fn check_integers(isa: Isa, [rows, depth, columns]: [usize; 3], signed: bool, mu
     let mut cells = vec![u32::MAX; layout.cells()];
     layout.pack_codes(isa, Matrix::new(&b, depth, columns), signed, &mut cells);
     let run = |epilogue: Epilogue| {
-        let mut out = vec![f32::NAN; rows * columns];
+        let mut out = vec![if epilogue.accumulate { 7.0 } else { f32::NAN }; rows * columns];
         let epilogue = Epilogue { row_zeros: Some(&row_zeros), column_zeros: Some((&column_zeros, &sums)), ..epilogue };
         // In two blocks of columns where there is room, as threads would.
         for block in [0..columns.min(48), columns.min(48)..columns].into_iter().filter(|block| !block.is_empty()) {
@@ -64,8 +64,13 @@ fn check_integers(isa: Isa, [rows, depth, columns]: [usize; 3], signed: bool, mu
         }
         out
     };
-    let exact = run(Epilogue { keep_integers: true, is_cold: true, ..Epilogue::default() });
+    let exact = run(Epilogue { keep_integers: true, ..Epilogue::default() });
     assert_eq!(exact.iter().map(|bits| bits.to_bits() as i32).collect_vec(), wanted, "{isa} {rows}x{depth}x{columns}");
+    let residual = (0..rows * columns).map(|index| index as f32).collect_vec();
+    let residual = Some(Matrix::new(&residual, rows, columns));
+    let added = run(Epilogue { accumulate: true, residual, relu: true, is_cold: true, ..Epilogue::default() });
+    let sum = |(index, &sum): (usize, &i32)| (sum as f32 + 7.0 + index as f32).max(0.0);
+    assert_eq!(added, wanted.iter().enumerate().map(sum).collect_vec(), "{isa} {rows}x{depth}x{columns}");
     let scales = (1..=rows.max(columns)).map(|index| index as f32 / 64.0).collect_vec();
     let scaled = run(Epilogue {
         row_scales: Some(&scales),
@@ -111,6 +116,44 @@ fn extreme_codes_do_not_saturate() {
     on_every_isa(|isa, _| {
         for weight in [127, 128] {
             check_integers(isa, [21, 4096, 20], true, |is_left| if is_left { 255 } else { weight });
+        }
+    });
+}
+
+#[test]
+fn nibbles_are_their_codes_times_their_multipliers() {
+    on_every_isa(|isa, random| {
+        for (rows, depth, columns) in iproduct!([1, 2, 3, 9], [32, 160], COLUMNS) {
+            let left = (0..rows * depth).map(|_| random.u8(..)).collect_vec();
+            let codes = (0..depth * columns).map(|_| random.i8(-8..8) as u8).collect_vec();
+            let multipliers = (0..depth / 32 * columns).map(|_| random.u8(1..=16)).collect_vec();
+            let layout = Layout::new(isa, Cell::Bytes, depth, columns);
+            let (mut cells, mut out) = (vec![u32::MAX; Nibbles::cells(layout)], vec![f32::NAN; rows * columns]);
+            Nibbles::pack(
+                isa,
+                Matrix::new(&codes, depth, columns),
+                Matrix::new(&multipliers, depth / 32, columns),
+                &mut cells,
+            );
+            let (row_zeros, halves) = (Some(&[100; 9][..]), Some(&[0.5; 115][..]));
+            let epilogue = Epilogue { row_zeros, row_scales: halves, column_scales: halves, ..Epilogue::default() };
+            let (matrix, result) = (Matrix::new(&left, rows, depth), MatrixMut::new(&mut out, rows, columns));
+            Nibbles { layout, cells: &cells }.multiply(
+                isa,
+                matrix,
+                0..columns,
+                &epilogue,
+                result,
+                &mut Buffer::default(),
+            );
+            let weight = |k, c| f64::from(codes[k * columns + c] as i8) * f64::from(multipliers[k / 32 * columns + c]);
+            let sum = |(r, c)| (0..depth).map(|k| (f64::from(matrix.row(r)[k]) - 100.0) * weight(k, c) / 4.0).sum();
+            assert_close(
+                &out,
+                &iproduct!(0..rows, 0..columns).map(sum).collect_vec(),
+                0.0,
+                (isa, rows, depth, columns),
+            );
         }
     });
 }

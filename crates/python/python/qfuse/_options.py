@@ -1,6 +1,6 @@
 """The types of the keyword options, which are named as the command's."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from os import PathLike
 from typing import Literal, TypeAlias, TypedDict
 
@@ -42,3 +42,9 @@ class CompileOptions(CpuOptions, total=False):
 
 class Options(CompileOptions, MachineOptions):
     pass
+
+
+def reusable(options: Options) -> Options:
+    """For compiling more than once, which an iterator of calibration data would not last for."""
+    data = options.get("calibration")
+    return {**options, "calibration": list(data)} if isinstance(data, Iterator) else options

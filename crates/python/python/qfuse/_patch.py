@@ -8,7 +8,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from . import _standins
-from ._options import Options
+from ._options import Options, reusable
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -53,7 +53,7 @@ def patch_onnxruntime(**options: Unpack[Options]) -> None:
     if not _originals:
         _originals.update(InferenceSession=onnxruntime.InferenceSession, IOBinding=onnxruntime.IOBinding)
         _standins.IOBinding.original = onnxruntime.IOBinding
-    _standins.InferenceSession.options = options
+    _standins.InferenceSession.options = reusable(options)
     _rebind(_originals["InferenceSession"], _standins.InferenceSession, ())
     # Sessions from before the patch check bindings against the class in their own module.
     _rebind(_originals["IOBinding"], _standins.IOBinding, (_originals["IOBinding"].__module__,))

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 from typing import TYPE_CHECKING, Literal
 
 from . import _installed, _qfuse
-from ._options import Inputs, Options, StrPath
+from ._options import Inputs, Options, StrPath, reusable
 
 if TYPE_CHECKING:
     from typing_extensions import Self, Unpack
@@ -129,7 +129,7 @@ def diff(
 ) -> Diff:
     """Compares two exports of one model: their interfaces, kernels, times and missed fusions."""
     _installed.prepare_target(options)
-    return Diff.parse(*_qfuse.diff(old, new, inputs, _pairs(dims), options))
+    return Diff.parse(*_qfuse.diff(old, new, inputs, _pairs(dims), reusable(options)))
 
 
 def verify(

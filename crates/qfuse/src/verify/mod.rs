@@ -5,16 +5,16 @@ mod tally;
 
 pub use results::{Comparison, Culprit, Limits, Row, Verification};
 
-use crate::compile::{compile_graph, is_compiled, load};
+use crate::compile::{compile_graph, load_with_source};
 use crate::report::Kernel;
 use crate::{Inputs, Options, Session};
 use anyhow::{Context, Result, ensure};
 use itertools::Itertools;
 use qfuse_import::Imported;
-use qfuse_ir::{Graph, Model, Node, NodeId};
+use qfuse_ir::{Graph, Model, NodeId};
 use qfuse_quantize::compare::{Noise, Padding, Probe, decibels};
 use qfuse_quantize::{blame, fingerprint};
-use std::{collections::HashMap, mem::discriminant, path::Path};
+use std::{collections::HashMap, path::Path};
 use tally::Tally;
 
 const WORST_LAYERS: usize = 10;
@@ -29,10 +29,8 @@ pub fn verify(
     options: &Options,
 ) -> Result<Verification> {
     let options = &options.with_fallback();
-    let reference = reference
-        .or((!is_compiled(model)).then_some(model))
-        .context("a compiled model needs its float ONNX file as the reference")?;
-    let (compiled, imported) = (load(model, options)?, qfuse_import::load(reference, options)?);
+    let (compiled, imported) = load_with_source(model, reference, options)?;
+    let imported = imported.context("a compiled model needs its float ONNX file as the reference")?;
     Ok(compare(&compiled, &imported, &inputs.into(), options)?.0)
 }
 
@@ -93,14 +91,7 @@ pub(crate) fn compare(
     drop((sessions, unfused));
     let probes = probes.into_iter().map(|(_, probe)| probe).collect_vec();
     let noises = blame::kernels_of(&compiled.graph, &recognised, &probes, options)?;
-    let twin = |node: NodeId| {
-        let is_twin = |own: &Node| {
-            discriminant(&own.op) == discriminant(&recognised[node].op)
-                && own.origin.nodes == recognised[node].origin.nodes
-        };
-        compiled.graph.nodes().rfind(|&own| is_twin(&compiled.graph[own]))
-    };
-    let alone = noises.iter().filter_map(|&(node, noise)| Some((twin(node)?, decibels(noise)))).collect();
+    let alone = noises.iter().map(|&([_, twin], noise)| (twin, decibels(noise))).collect();
     let verification = Verification {
         batches: count,
         also_calibrated,
@@ -111,9 +102,9 @@ pub(crate) fn compare(
     Ok((verification, alone))
 }
 
-fn culprits(float: &Graph, noises: Vec<(NodeId, f64)>) -> Vec<Culprit> {
+fn culprits(float: &Graph, noises: Vec<([NodeId; 2], f64)>) -> Vec<Culprit> {
     let total: f64 = noises.iter().map(|(_, noise)| noise.min(1e30)).sum();
-    let culprit = |(node, noise): (_, f64)| {
+    let culprit = |([node, _], noise): ([NodeId; 2], f64)| {
         let (Kernel { title, op, nodes, .. }, share) =
             (Kernel::new(float, node), noise.min(1e30) / total.max(f64::MIN_POSITIVE));
         Culprit { layer: title, op, nodes, snr_db: decibels(noise), share }

@@ -19,7 +19,11 @@ pub(super) struct Tally {
 }
 
 fn cosine(got: &[f64], wanted: &[f64]) -> f64 {
-    let dot = |a: &[f64], b: &[f64]| a.iter().zip(b).map(|(a, b)| a * b).sum::<f64>();
+    // A masked logit is infinite on both sides, and says nothing of the rest.
+    let counts = || got.iter().zip(wanted).map(|(got, wanted)| !(wanted.is_infinite() && got == wanted));
+    let dot = |a: &[f64], b: &[f64]| {
+        a.iter().zip(b).zip(counts()).filter(|(_, counts)| *counts).map(|((a, b), _)| a * b).sum::<f64>()
+    };
     let cosine = dot(got, wanted) / (dot(got, got) * dot(wanted, wanted)).sqrt();
     if cosine.is_nan() { f64::from(Noise::of(got, wanted).ratio() == 0.0) } else { cosine }
 }
@@ -62,4 +66,11 @@ impl Tally {
             worst_rows: self.worst_rows,
         }
     }
+}
+
+#[test]
+fn a_logit_that_both_sides_mask_does_not_count() {
+    let masked = f64::NEG_INFINITY;
+    assert_eq!(cosine(&[3.0, masked, 4.0], &[4.0, masked, 3.0]), 24.0 / 25.0);
+    assert_eq!(cosine(&[3.0, 0.0, 4.0], &[4.0, masked, 3.0]), 0.0);
 }

@@ -1,19 +1,18 @@
-//! Finds each head's queries, keys, values and mask by stride, with no transposes, and shares the heads out.
+//! Shares the heads of an attention out between threads.
 
 use super::cuts::Cuts;
 use super::ending::{Producer, produce};
-use super::strided::{Strided, strides_of};
+use super::operand::Operand;
 use super::{Call, Output};
+use crate::packing::Spans;
 use anyhow::{Result, ensure};
-use bytemuck::cast_slice;
-use qfuse_ir::fused::{Attention, View};
+use qfuse_ir::fused::Attention;
 use qfuse_ir::{DType, Products};
 use qfuse_kernels::attention::{Head, Keys, Plane, QUERY_GRAIN};
-use qfuse_kernels::{Buffer, Isa, Matrix, MatrixMut};
-use qfuse_simd::dispatch;
+use qfuse_kernels::{Buffer, Matrix, MatrixMut};
 use smallvec::SmallVec;
+use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::{ops::Range, sync::Arc};
 
 /// With this many sequences for each thread, a task takes whole sequences.
 const SEQUENCES_TO_OWN: usize = 4;
@@ -33,101 +32,6 @@ pub(super) struct Scratch {
     mask: Buffer,
     /// The run, the sequence and the place in the mask of the last head.
     last_mask: Option<(u64, usize, Option<usize>)>,
-}
-
-/// The tokens of a packed batch.
-#[derive(Default)]
-pub(crate) struct Spans {
-    /// Those that each sequence keeps.
-    pub kept: Vec<Range<usize>>,
-    /// Where each sequence starts among the packed ones, and then their number.
-    pub starts: Arc<Vec<usize>>,
-}
-
-impl Spans {
-    pub fn total(&self) -> usize {
-        self.starts[self.kept.len()]
-    }
-
-    pub fn rows(&self, sequence: usize) -> Range<usize> {
-        self.starts[sequence]..self.starts[sequence + 1]
-    }
-}
-
-/// The matrices in the last two axes of an operand.
-pub(super) struct Operand<'a> {
-    bytes: &'a [u8],
-    /// From a head, counted over the whole batch, to its first element.
-    heads: Strided,
-    sizes: [usize; 2],
-    strides: [usize; 2],
-}
-
-impl<'a> Operand<'a> {
-    pub fn new(call: &Call<'a>, operand: usize, view: Option<&View>, batch: &[usize]) -> Self {
-        let source = call.operand(operand);
-        let (mut shape, mut stored): (SmallVec<[usize; 5]>, SmallVec<[usize; 5]>) =
-            (source.shape.into(), source.shape.into());
-        if let Some(capacity) = (call.capacity)(operand) {
-            stored[shape.len() - 2] = capacity;
-        }
-        let mut strides = strides_of(&stored);
-        if let Some(view) = view {
-            shape = view.arrange(&shape, |heads| [heads.count, heads.width]);
-            strides = view.arrange(&strides, |heads| [heads.width as isize, 1]);
-        }
-        while shape.len() < 2 {
-            shape.insert(0, 1);
-            strides.insert(0, 0);
-        }
-        let (leading, first) =
-            (shape.len() - 2, view.and_then(|view| view.heads).map_or(0, |heads| heads.first_column));
-        let heads = match (view.map_or(1, |view| view.group), batch.split_last()) {
-            // The heads of a group are one more axis, along which nothing moves.
-            (group @ 2.., Some((heads, outer))) => {
-                let shape: SmallVec<[usize; 5]> = shape[..leading].iter().copied().chain([1]).collect();
-                let batch: SmallVec<[usize; 5]> = outer.iter().copied().chain([heads / group, group]).collect();
-                Strided::spread(first, &shape, &strides, &batch)
-            }
-            _ => Strided::spread(first, &shape[..leading], &strides, batch),
-        };
-        Self {
-            bytes: source.bytes,
-            heads,
-            sizes: [shape[leading], shape[leading + 1]],
-            strides: [strides[leading] as usize, strides[leading + 1] as usize],
-        }
-    }
-
-    pub fn tokens(&self) -> usize {
-        self.sizes[0]
-    }
-
-    pub fn start(&self, head: usize) -> &'a [f32] {
-        cast_slice(self.bytes).get(self.heads.at(head)..).unwrap_or_default()
-    }
-
-    /// One head of a boolean mask, as what is added to the scores. `room` may hold it already.
-    fn additive<'b>(&self, isa: Isa, head: usize, is_held: bool, room: &'b mut Buffer) -> &'b [f32] {
-        let (start, values) = (self.heads.at(head), room.take(self.sizes[0] * self.sizes[1]));
-        if !is_held {
-            dispatch!(isa, |_simd| for (value, &shown) in values.iter_mut().zip(&self.bytes[start..]) {
-                *value = if shown != 0 { 0.0 } else { f32::NEG_INFINITY };
-            });
-        }
-        values
-    }
-
-    /// The `values` of one head of a mask or a scale, with the rows along `axis`.
-    fn plane<'b>(&self, values: &'b [f32], axis: usize) -> Plane<'b> {
-        let stride = |axis: usize| if self.sizes[axis] == 1 { 0 } else { self.strides[axis] };
-        Plane { values, row_stride: stride(axis), column_stride: stride(1 - axis) }
-    }
-
-    /// One head, with the rows along `axis`.
-    pub fn matrix(&self, head: usize, axis: usize) -> Matrix<'a, f32> {
-        Matrix::strided(self.start(head), self.sizes[axis], self.sizes[1 - axis], self.strides[axis])
-    }
 }
 
 struct Heads<'a> {
@@ -170,8 +74,7 @@ impl<'a> Producer for Heads<'a> {
             };
             let mask_start = self.mask.as_ref().map(|mask| mask.heads.at(index));
             let identity = (self.number, sequence, mask_start);
-            let repeats_mask =
-                scratch.last_mask.replace(identity) == Some(identity) && self.scales.iter().all(Option::is_none);
+            let repeats_mask = scratch.last_mask.replace(identity) == Some(identity);
             let is_boolean = self.call.operands[3].is_some_and(|mask| mask.dtype == DType::Bool);
             let mask = self.mask.as_ref().map(|mask| {
                 let values = if is_boolean {

@@ -1,7 +1,7 @@
 //! Cuts heads out of a projection, rotates them and appends them to their past, in one pass.
 
-use super::attention::Operand;
 use super::cuts::Cuts;
+use super::operand::Operand;
 use super::{Call, Output};
 use bytemuck::cast_slice_mut;
 use qfuse_ir::fused::View;

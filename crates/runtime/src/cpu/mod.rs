@@ -7,14 +7,15 @@ mod ending;
 mod heads;
 mod movement;
 mod norm;
+mod operand;
 mod product;
+mod quantizer;
 mod strided;
 mod team;
 mod weights;
 mod window;
 mod work;
 
-pub(crate) use attention::Spans;
 pub(crate) use movement::Indices;
 pub(crate) use product::{RESIDUAL, adds_in_place};
 pub use strided::strides_of;
@@ -23,7 +24,7 @@ pub(crate) use weights::Weights;
 pub(crate) use work::multiply_adds;
 pub use work::peak_rate;
 
-use crate::Isa;
+use crate::{Isa, packing::Spans};
 use anyhow::{Context, Result};
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
 use qfuse_ir::fused::{Ending, Form};
@@ -141,15 +142,15 @@ pub(crate) fn execute(op: &Op, call: &Call, results: &mut [Output], staging: &mu
         Op::Chain(steps) => elementwise::chain(call, steps, DType::F32, out),
         Op::Reduce { reduction, axes } => elementwise::reduce(call, *reduction, axes.clone(), out),
         Op::Dequantize => elementwise::dequantize(call, out),
-        Op::Quantize(dtype) if ending::has_one_coding(call, *dtype) => {
-            ending::alone(call, Ending::Static(*dtype), results)
+        Op::Quantize(dtype) if quantizer::has_one_coding(call, *dtype) => {
+            quantizer::alone(call, Ending::Static(*dtype), results)
         }
         Op::Quantize(_) => elementwise::quantize(call, out),
-        Op::DynamicQuantize => ending::alone(call, Ending::Dynamic, results),
-        Op::QuantizeTokens => ending::alone(call, Ending::PerToken, results),
-        Op::QuantizeRotated => ending::alone(call, Ending::Rotated, results),
-        Op::QuantizeSymmetric => ending::alone(call, Ending::Symmetric, results),
-        Op::QuantizeFp8 => ending::alone(call, Ending::Fp8, results),
+        Op::DynamicQuantize => quantizer::alone(call, Ending::Dynamic, results),
+        Op::QuantizeTokens => quantizer::alone(call, Ending::PerToken, results),
+        Op::QuantizeRotated => quantizer::alone(call, Ending::Rotated, results),
+        Op::QuantizeSymmetric => quantizer::alone(call, Ending::Symmetric, results),
+        Op::QuantizeFp8 => quantizer::alone(call, Ending::Fp8, results),
         Op::TwinNorm(how) => norm::twin(how, call, results)?,
         Op::Softmax => norm::softmax(call, out),
         Op::Normalize { .. } | Op::Norm(_) | Op::Embed(_) | Op::Lookup => norm::rows(op, call, results, staging)?,

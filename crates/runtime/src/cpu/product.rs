@@ -182,9 +182,7 @@ impl<'a> Product<'a> {
         let (isa, dtype, height, depth) =
             (self.call.isa, self.call.operand(0).dtype, part.rows.len(), self.layout.depth);
         let (bytes, stride) = self.left(part, left_room);
-        // Rounding the cuts to whole tiles can make a task a little taller than the most.
-        const ROOM: usize = MOST_ROWS + ROW_GRAIN;
-        let (mut zeros, mut sums, mut scales) = ([0; ROOM], [0; ROOM], [1.0; ROOM]);
+        let (mut zeros, mut sums, mut scales) = ([0; MOST_ROWS], [0; MOST_ROWS], [1.0; MOST_ROWS]);
         let block = if self.blocks > 1 { part.slice } else { 0 };
         if let Some((given, rows)) = &self.row_scales {
             scales
@@ -282,7 +280,7 @@ impl Producer for Product<'_> {
 }
 
 /// Whether a step whose first operand has this type can add to its residual where that lies.
-/// Float sums cannot, since they wait in the result between blocks of the summed axis.
+/// Float sums do not, since they would have to give up their blocks of the summed axis.
 pub(crate) fn adds_in_place(op: &Op, left: DType) -> bool {
     matches!(op, Op::Linear(how) if adds_in_registers(how) && how.activation.is_none() && left.is_byte_integer())
 }

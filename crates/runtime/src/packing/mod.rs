@@ -5,13 +5,31 @@
 
 mod choose;
 
-use crate::cpu::Spans;
 use anyhow::{Result, ensure};
 use qfuse_ir::TensorView;
 use qfuse_ir::padding::{Need, Reading, Role};
 use qfuse_kernels::Buffer;
 use smallvec::SmallVec;
-use std::ops::Range;
+use std::{ops::Range, sync::Arc};
+
+/// The tokens of a packed batch.
+#[derive(Default)]
+pub(crate) struct Spans {
+    /// Those that each sequence keeps.
+    pub kept: Vec<Range<usize>>,
+    /// Where each sequence starts among the packed ones, and then their number.
+    pub starts: Arc<Vec<usize>>,
+}
+
+impl Spans {
+    pub fn total(&self) -> usize {
+        self.starts[self.kept.len()]
+    }
+
+    pub fn rows(&self, sequence: usize) -> Range<usize> {
+        self.starts[sequence]..self.starts[sequence + 1]
+    }
+}
 
 pub(crate) type Shape = SmallVec<[usize; 5]>;
 

@@ -66,10 +66,9 @@ impl Arena {
     fn steps(&mut self, run: &Run, mut times: Option<&mut [Measured]>) -> Result<()> {
         let Run { program, plan, .. } = *run;
         let mut sized = self.sized_for.take().is_some_and(|last| Arc::ptr_eq(&last, plan)) && plan.shapes_follow_inputs;
-        let input_steps = program.steps.iter().filter(|step| matches!(step.op, Op::Input(_)));
-        for (step, &input) in input_steps.zip(run.inputs) {
-            if !sized || self.values.sizes[step.results.start].shape[..] != *input.shape {
-                (self.values.sizes[step.results.start], sized) = (Size::of(input)?, false);
+        for (&value, &input) in program.input_values.iter().zip(run.inputs) {
+            if !sized || self.values.sizes[value].shape[..] != *input.shape {
+                (self.values.sizes[value], sized) = (Size::of(input)?, false);
             }
         }
         self.values.slots.resize_with(self.values.slots.len().max(plan.slots), Buffer::default);

@@ -4,6 +4,7 @@ use super::heads::{self, Scoring, after_past, by_head, count};
 use super::masks::{Band, additive, per_sequence};
 use crate::node::Node;
 use crate::ops::Results;
+use crate::ops::positions::{is_zero, slab};
 use anyhow::{Context, Result, ensure};
 use qfuse_ir::{Binary, DType, Op, Value};
 
@@ -17,13 +18,11 @@ fn given_bias(n: &mut Node, mask: Value, k: Value) -> Result<Value> {
     }
     let (keys, length) = (n.size_of(k, 2..3)?, n.size_of(mask, rank - 1..rank)?);
     let missing = n.binary(Binary::Sub, keys, length)?;
-    if n[missing].elements.as_ref().is_some_and(|missing| missing[0].is(0)) {
+    if is_zero(n, missing) {
         return Ok(mask);
     }
-    let mut sizes = (0..rank - 1).map(|axis| n.size_of(mask, axis..axis + 1)).collect::<Result<Vec<_>>>()?;
-    sizes.push(missing);
-    let operands = [n.scalar(DType::F32, f64::NEG_INFINITY)?, n.apply(Op::Concat(0), &sizes)?];
-    let hidden = n.apply(Op::Expand, &operands)?;
+    let lowest = n.scalar(DType::F32, f64::NEG_INFINITY)?;
+    let hidden = slab(n, lowest, mask, rank - 1, missing)?;
     n.apply(Op::Concat(rank - 1), &[mask, hidden])
 }
 

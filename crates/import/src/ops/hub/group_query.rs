@@ -5,7 +5,7 @@ use super::masks::{Band, per_sequence};
 use super::rotary::{Angles, rotate};
 use crate::node::Node;
 use crate::ops::Results;
-use crate::ops::positions::{count_to, positions};
+use crate::ops::positions::{count_to, positions, slab};
 use anyhow::{Result, ensure};
 use qfuse_ir::{Binary, DType, Op, Value};
 
@@ -77,8 +77,8 @@ impl Layout {
         let Some(past) = past else { return Ok(new) };
         let (room, added) = (n.size_of(past, 2..3)?, n.size_of(new, 2..3)?);
         let row = [n.size_of(new, 0..1)?, n.size_of(new, 1..2)?, n.sizes([1usize])?, n.size_of(new, 3..4)?];
-        let operands = [n.scalar(DType::F32, 0.0)?, n.apply(Op::Concat(0), &row)?];
-        let zeros = n.apply(Op::Expand, &operands)?;
+        let zero = n.scalar(DType::F32, 0.0)?;
+        let zeros = slab(n, zero, new, 2, row[2])?;
         let rows = n.apply(Op::Concat(2), &[past, new, zeros])?;
 
         let length = n.binary(Binary::Max, self.total, room)?;

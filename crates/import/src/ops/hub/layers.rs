@@ -1,8 +1,8 @@
 //! ONNX Runtime's activations, and its products with their neighbours fused in.
 
 use crate::node::Node;
-use crate::ops::elementwise::unary;
 use crate::ops::{Results, matrix};
+use crate::ops::{activation::leaky_relu, elementwise::unary};
 use anyhow::{bail, ensure};
 use itertools::Itertools;
 use qfuse_ir::{Binary, Op, Unary};
@@ -17,12 +17,6 @@ pub(super) fn quick_gelu(n: &mut Node) -> Results {
     let steep = matrix::scaled(n, x, slope)?;
     let gate = n.unary(Unary::Sigmoid, steep)?;
     Ok(vec![n.binary(Binary::Mul, x, gate)?])
-}
-
-pub(super) fn leaky_relu(n: &mut Node) -> Results {
-    let (x, slope) = (n.input(0)?, n.float("alpha")?.unwrap_or(0.01));
-    let operands = [n.with_number(Binary::Less, x, 0.0)?, matrix::scaled(n, x, slope)?, x];
-    Ok(vec![n.apply(Op::Where, &operands)?])
 }
 
 pub(super) fn fused_matmul(n: &mut Node) -> Results {

@@ -40,7 +40,7 @@ pub(super) const OPERATORS: &[(&str, &str, Translation)] = &[
     (CONTRIB, "QGemm", quantized::gemm),
     (CONTRIB, "QLinearAdd", |n| through_floats(n, &[0, 3], 6, |n| binary(n, Binary::Add))),
     (CONTRIB, "QLinearConcat", quantized::concat),
-    (CONTRIB, "QLinearLeakyRelu", |n| through_floats(n, &[0], 3, layers::leaky_relu)),
+    (CONTRIB, "QLinearLeakyRelu", |n| through_floats(n, &[0], 3, super::activation::leaky_relu)),
     (CONTRIB, "QLinearMul", |n| through_floats(n, &[0, 3], 6, |n| binary(n, Binary::Mul))),
     (CONTRIB, "QLinearSigmoid", |n| through_floats(n, &[0], 3, |n| unary(n, Unary::Sigmoid))),
     (CONTRIB, "QLinearSoftmax", quantized::softmax),
