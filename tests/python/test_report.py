@@ -219,7 +219,7 @@ def test_bench_draws_a_folder_of_inputs_against_onnxruntime(tmp_path):
 
 def test_bench_pairs_many_outputs_with_those_of_onnxruntime(save):
     names = [f"y{place}" for place in range(12)]
-    nodes = [helper.make_node("Sigmoid", [source], [result]) for source, result in pairwise(["x", *names])]
+    nodes = [helper.make_node("Add", [source, "x"], [result]) for source, result in pairwise(["x", *names])]
     bench = qfuse.bench(save(nodes, {"x": INPUTS["x"]}, outputs=names), against="onnxruntime")
     assert all(variant.snr_db is None or variant.snr_db > 110 for variant in bench.variants)
 

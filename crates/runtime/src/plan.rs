@@ -47,7 +47,7 @@ fn residual_slot(program: &Program, step: &Step, places: &[Place]) -> Option<usi
     let is_alike = old.zip(new).is_some_and(|(old, new)| old == new && new.iter().all(Dim::is_known));
     let readings = step.operands.iter().flatten().filter(|&&value| places[value] == places[residual]).count();
     let fits = is_alike && readings == 1 && program.packed[residual] == program.packed[result];
-    (fits && adds_in_place(&step.op, program.types[step.operands[0]?].dtype)).then_some(slot)
+    (fits && adds_in_place(&step.op, &program.types[step.operands[1]?])).then_some(slot)
 }
 
 impl Plan {

@@ -25,7 +25,7 @@ pub const COLUMN_GRAIN: usize = 48;
 /// The same for rows.
 pub const ROW_GRAIN: usize = 8;
 /// Float products go through the summed axis in blocks this long, so that both operands stay in cache.
-const FLOAT_DEPTH_BLOCK: usize = 768;
+pub const FLOAT_DEPTH_BLOCK: usize = 768;
 
 #[derive(Clone, Copy)]
 pub enum Left<'a> {

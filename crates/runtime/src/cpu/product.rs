@@ -9,9 +9,11 @@ use super::{Call, Output, matrix, rows_of};
 use anyhow::Result;
 use bytemuck::cast_slice;
 use qfuse_ir::fused::{Ending, Form, Linear};
-use qfuse_ir::{Affine, Binary, DType, Op, TensorView, Unary};
+use qfuse_ir::{Affine, Binary, DType, Op, TensorView, Type, Unary};
 use qfuse_kernels::elementwise::{Domain, coarse_unary};
-use qfuse_kernels::gemm::{self, COLUMN_GRAIN, Epilogue, Layout, Left, Nibbles, Packed, ROW_GRAIN, centred_sum};
+use qfuse_kernels::gemm::{
+    self, COLUMN_GRAIN, Epilogue, FLOAT_DEPTH_BLOCK, Layout, Left, Nibbles, Packed, ROW_GRAIN, centred_sum,
+};
 use qfuse_kernels::{Buffer, Matrix, MatrixMut, codes};
 use std::ops::Range;
 
@@ -279,10 +281,15 @@ impl Producer for Product<'_> {
     }
 }
 
-/// Whether a step whose first operand has this type can add to its residual where that lies.
-/// Float sums do not, since they would have to give up their blocks of the summed axis.
-pub(crate) fn adds_in_place(op: &Op, left: DType) -> bool {
-    matches!(op, Op::Linear(how) if adds_in_registers(how) && how.activation.is_none() && left.is_byte_integer())
+/// Whether a step with these weights can add to its residual where that lies.
+pub(crate) fn adds_in_place(op: &Op, weights: &Type) -> bool {
+    // Deeper float sums wait in the result between blocks of the summed axis.
+    let depth = weights.fixed_shape().map(|shape| rows_of(&shape).0);
+    let is_one_block =
+        |how: &Linear| how.form != Form::Transposed && depth.is_some_and(|depth| depth <= FLOAT_DEPTH_BLOCK);
+    matches!(op, Op::Linear(how) if adds_in_registers(how)
+        && how.activation.is_none()
+        && (weights.dtype.is_byte_integer() || is_one_block(how)))
 }
 
 fn adds_in_registers(how: &Linear) -> bool {

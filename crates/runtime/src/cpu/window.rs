@@ -36,23 +36,25 @@ impl<'a> Image<'a> {
         std::iter::successors(Some(first), next).take(rows.len())
     }
 
-    /// Visits the pixels under the window at one place, with `None` for padding.
-    /// Neighbours in the image come as one slice if `join` is set, with their number.
+    /// The first byte under the window, if all of it lies in the image and each of its lines is one stretch.
     #[inline(always)]
-    fn taps(&self, [image, y, x]: [usize; 3], join: bool, mut visit: impl FnMut(Option<&'a [u8]>, usize)) {
+    fn corner(&self, [image, y, x]: [usize; 3]) -> Option<usize> {
         let ([down, across], [height, width]) = (self.window.0, self.size);
-        let is_inside = across.tap(x, 0, width).is_some() && across.tap(x, across.size - 1, width).is_some();
-        let (runs, run) = if join && is_inside && across.dilation == 1 { (1, across.size) } else { (across.size, 1) };
+        down.tap(y, down.size - 1, height)
+            .and(across.tap(x, across.size - 1, width))
+            .filter(|_| across.dilation == 1)?;
+        Some(((image * height + down.tap(y, 0, height)?) * width + across.tap(x, 0, width)?) * self.pixel_bytes)
+    }
+
+    /// Visits the pixels under the window at one place, with `None` for padding.
+    #[inline(always)]
+    fn taps(&self, [image, y, x]: [usize; 3], mut visit: impl FnMut(Option<&'a [u8]>)) {
+        let ([down, across], [height, width]) = (self.window.0, self.size);
         for line in 0..down.size {
-            for column in 0..runs {
-                let pixels = match (down.tap(y, line, height), across.tap(x, column, width)) {
-                    (Some(line), Some(column)) => Some(
-                        &self.bytes[((image * height + line) * width + column) * self.pixel_bytes..]
-                            [..run * self.pixel_bytes],
-                    ),
-                    _ => None,
-                };
-                visit(pixels, run);
+            for column in 0..across.size {
+                let pixel = down.tap(y, line, height).zip(across.tap(x, column, width));
+                let start = pixel.map(|(line, column)| ((image * height + line) * width + column) * self.pixel_bytes);
+                visit(start.map(|start| &self.bytes[start..][..self.pixel_bytes]));
             }
         }
     }
@@ -68,10 +70,18 @@ impl<'a> Image<'a> {
         stride: usize,
     ) {
         for ((row, place), mut patch) in rows.clone().zip(self.places(rows)).zip(out.chunks_exact_mut(stride.max(1))) {
-            self.taps(place, bytes.len() == self.pixel_bytes, |pixels, count| {
-                let target = patch.split_off_mut(..count * bytes.len()).expect("a patch has room for every tap");
-                match pixels {
-                    Some(pixels) => target.copy_from_slice(&pixels[bytes.start..][..target.len()]),
+            if let Some(corner) = self.corner(place).filter(|_| bytes.len() == self.pixel_bytes) {
+                let [down, across] = self.window.0;
+                let (length, pitch) = (across.size * self.pixel_bytes, down.dilation * self.size[1] * self.pixel_bytes);
+                for line in 0..down.size {
+                    patch[line * length..][..length].copy_from_slice(&self.bytes[corner + line * pitch..][..length]);
+                }
+                continue;
+            }
+            self.taps(place, |pixel| {
+                let target = patch.split_off_mut(..bytes.len()).expect("a patch has room for every tap");
+                match pixel {
+                    Some(pixel) => target.copy_from_slice(&pixel[bytes.clone()]),
                     None => target.fill(nothing(row)),
                 }
             });
@@ -84,9 +94,8 @@ impl<'a> Image<'a> {
         out.fill(T::from_f32(f32::NEG_INFINITY));
         self.taps(
             place,
-            false,
             #[inline(always)]
-            |pixel, _| {
+            |pixel| {
                 for (largest, &value) in out.iter_mut().zip(pixel.map_or(&[][..], cast_slice::<u8, T>)) {
                     #[allow(clippy::eq_op)]
                     let wins = (value > *largest) | (value != value);
@@ -102,9 +111,8 @@ impl<'a> Image<'a> {
         out.fill(0.0);
         self.taps(
             place,
-            false,
             #[inline(always)]
-            |pixel, _| {
+            |pixel| {
                 count += usize::from(counts_padding || pixel.is_some());
                 out.iter_mut().zip(pixel.map_or(&[][..], cast_slice::<u8, f32>)).for_each(|(sum, value)| *sum += value);
             },
