@@ -155,7 +155,9 @@ pub fn write(model: &Model, out: &mut impl Write) -> Result<()> {
     serde_json::from_str::<Header<StoredModel>>(&json)
         .context("a .qf cannot hold it: an attribute is not finite, or it nests too deeply")?;
     // The format allows no gaps, so this order is what aligns tensors: to a cache line where their sizes allow.
-    tensors.sort_by_key(|(_, tensor)| std::cmp::Reverse((tensor.bytes().len() | ALIGNMENT).trailing_zeros()));
+    // The small ones stay mapped, so they lie together and do not keep the pages of packed weights in memory.
+    let order = |bytes: usize| std::cmp::Reverse(((bytes | ALIGNMENT).trailing_zeros(), bytes));
+    tensors.sort_by_key(|(_, tensor)| order(tensor.bytes().len()));
     let (mut end, checksum) = (0, (CHECKSUM.into(), Tensor::vector(vec![0u8; size_of::<u32>()])));
     let infos = tensors.iter().chain([&checksum]).map(|(name, tensor)| {
         let start = end;
