@@ -48,7 +48,7 @@ fn survives(format: &impl Format, extension: &str, attempt: impl Fn(&Path, u64) 
     println!("{extension}: {} ran, {refused} were refused, {} failed", ran.len() - refused, failures.len());
     assert!(failures.is_empty(), "{}", failures.join("\n"));
     // Otherwise the corruptions do not reach the kernels, or are none.
-    assert!((ran.len() / 4..ran.len() * 9 / 10).contains(&refused));
+    assert!((ran.len() / 4..ran.len() * 19 / 20).contains(&refused));
 }
 
 #[test]

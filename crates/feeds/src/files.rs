@@ -1,6 +1,6 @@
 //! Turns the paths that a user names into batches.
 
-use crate::texts::{self, has_extension, is_text_file, read_to_string};
+use crate::texts::{self, is_text_file};
 use crate::{Tokenizer, conform, examples, json};
 use anyhow::{Context, Result, bail, ensure};
 use itertools::Itertools;
@@ -63,6 +63,22 @@ impl Inputs {
             Self::Feeds(_) | Self::Generated(_) => vec![],
         }
     }
+}
+
+pub fn has_extension(path: &Path, wanted: &str) -> bool {
+    path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case(wanted))
+}
+
+/// UTF-8, or UTF-16 that starts with its mark.
+pub(crate) fn read_to_string(path: &Path) -> Result<String> {
+    let bytes = std::fs::read(path)?;
+    qfuse_ir::mistaken::refuse_lfs_pointer(&bytes)?;
+    let (text, _, is_damaged) = encoding_rs::UTF_8.decode(&bytes);
+    let is_bad = |line: &str| line.contains('\0') || is_damaged && line.contains(char::REPLACEMENT_CHARACTER);
+    if let Some(index) = text.lines().position(is_bad) {
+        bail!("line {} is not UTF-8 text; save the file as UTF-8", index + 1);
+    }
+    Ok(text.into_owned())
 }
 
 fn text_batches(file: &Path, graph: &Graph, text: Option<&Text>) -> Result<Batches> {

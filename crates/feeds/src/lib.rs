@@ -12,7 +12,7 @@ mod tokenizer;
 
 pub use answer::{Answer, Meaning};
 pub use convert::{conform, conformed, convert};
-pub use files::{Batches, Inputs};
+pub use files::{Batches, Inputs, has_extension};
 pub use settings::TextOptions;
 pub use texts::Sample;
 pub use tokenizer::{Encoded, Tokenizer};

@@ -1,6 +1,6 @@
 //! Gathers what a model needs to take text from the files that a model hub keeps beside its `tokenizer.json`.
 
-use crate::{Tokenizer, texts::read_to_string};
+use crate::{Tokenizer, files::read_to_string};
 use anyhow::{Context, Result, anyhow, ensure};
 use qfuse_ir::{Graph, Pooling, Scoring, Text};
 use serde_json::{Value, json};

@@ -1,5 +1,6 @@
 //! Texts as files hold them: one a line, plain or as JSON.
 
+use crate::files::{has_extension, read_to_string};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde_json::Value;
 use std::path::Path;
@@ -61,24 +62,8 @@ pub fn in_one_line(error: &serde_json::Error) -> String {
     error.to_string().replace(" at line 1 column ", " at column ")
 }
 
-pub fn has_extension(path: &Path, wanted: &str) -> bool {
-    path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case(wanted))
-}
-
 pub fn is_text_file(path: &Path) -> bool {
     has_extension(path, "txt") || has_extension(path, "jsonl")
-}
-
-/// UTF-8, or UTF-16 that starts with its mark.
-pub(crate) fn read_to_string(path: &Path) -> Result<String> {
-    let bytes = std::fs::read(path)?;
-    qfuse_ir::mistaken::refuse_lfs_pointer(&bytes)?;
-    let (text, _, is_damaged) = encoding_rs::UTF_8.decode(&bytes);
-    let is_bad = |line: &str| line.contains('\0') || is_damaged && line.contains(char::REPLACEMENT_CHARACTER);
-    if let Some(index) = text.lines().position(is_bad) {
-        bail!("line {} is not UTF-8 text; save the file as UTF-8", index + 1);
-    }
-    Ok(text.into_owned())
 }
 
 /// The texts of a `.txt` or `.jsonl` file, each with the number of its line. Blank lines are passed over.

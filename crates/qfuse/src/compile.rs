@@ -6,7 +6,7 @@ use qfuse_fuse::Fuser;
 use qfuse_import::Imported;
 use qfuse_ir::padding::Packing;
 use qfuse_ir::{Accuracy, BlockFormat, Cause, Graph, Model, Padding, Products, Text, qf};
-use qfuse_quantize::{Batch, Batches, Precision, Scales, Scheme, Settings};
+use qfuse_quantize::{Batch, Batches, Scales, Scheme, Settings};
 use std::path::Path;
 
 /// Compiles an ONNX file and writes a `.qf`.
@@ -159,11 +159,7 @@ fn quantized(
     options: &Options,
 ) -> Result<(Graph, Accuracy)> {
     let settings = Settings {
-        precision: match quantize {
-            Quantize::Int8 => Precision::Int8,
-            Quantize::Int4 => Precision::Int4,
-            Quantize::Fp8 => Precision::Fp8,
-        },
+        precision: quantize,
         min_snr: options.min_snr.unwrap_or(quantize.default_min_snr()),
         keep_float: &options.keep_float,
         // A file that is quantized already keeps its meaning, unless the user asks for another attention.

@@ -5,6 +5,7 @@ use qfuse_feeds::TextOptions;
 use qfuse_fuse::Fusion;
 use qfuse_ir::{Cause, Graph, Miss, Padding, Text};
 use qfuse_measure::Machine;
+pub use qfuse_quantize::Precision as Quantize;
 use qfuse_runtime::{Cpu, Session};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, atomic::AtomicBool};
@@ -44,26 +45,6 @@ pub struct Options {
 impl From<&Options> for Machine {
     fn from(options: &Options) -> Self {
         Self { target: options.target, f16: options.f16, cpu: options.with_fallback().cpu }
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display, strum::EnumString, strum::VariantNames)]
-#[strum(serialize_all = "kebab-case")]
-pub enum Quantize {
-    Int8,
-    /// 4-bit weights and int8 activations.
-    Int4,
-    /// e4m3 weights and activations.
-    Fp8,
-}
-
-impl Quantize {
-    pub fn default_min_snr(self) -> f64 {
-        match self {
-            Self::Int8 => 22.0,
-            Self::Int4 => 14.0,
-            Self::Fp8 => 17.0,
-        }
     }
 }
 

@@ -12,11 +12,24 @@ use std::{cell::RefCell, collections::HashMap};
 /// Fitting takes time in the square of the depth, and gains most in the first layers of an image model.
 const DEEPEST_FITTED: usize = 640;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, strum::Display, strum::EnumString, strum::VariantNames)]
+#[strum(serialize_all = "kebab-case")]
 pub enum Precision {
-    Int4,
     Int8,
+    /// 4-bit weights and int8 activations.
+    Int4,
+    /// e4m3 weights and activations.
     Fp8,
+}
+
+impl Precision {
+    pub fn default_min_snr(self) -> f64 {
+        match self {
+            Self::Int8 => 22.0,
+            Self::Int4 => 14.0,
+            Self::Fp8 => 17.0,
+        }
+    }
 }
 
 /// What is done to an activation before it is rounded, and undone in the weights of all layers that read it.
