@@ -5,6 +5,7 @@ use anyhow::{Result, ensure};
 use clap::{Args, ValueEnum};
 use qfuse::Options;
 use qfuse::bench::{bench_against, chart};
+use qfuse_feeds::has_extension;
 use qfuse_runner::BenchArgs;
 use std::path::PathBuf;
 
@@ -34,8 +35,7 @@ impl Arguments {
     pub fn bench(&self, source: &Source, options: &Options) -> Result<()> {
         let inputs = self.common.inputs.get();
         if let Some(file) = &self.chart {
-            let is_svg = file.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("svg"));
-            ensure!(is_svg, "the chart is an SVG file, so {} must end in .svg", file.display());
+            ensure!(has_extension(file, "svg"), "the chart is an SVG file, so {} must end in .svg", file.display());
             options.refuse_overwriting(file, &[inputs.paths(), vec![&source.model]].concat())?;
         }
         let python = self.against.map(|Engine::Onnxruntime| python()).transpose()?;

@@ -28,9 +28,10 @@ fn compile(
     runners: Option<PathBuf>,
     options: &Bound<PyDict>,
 ) -> PyResult<(BTreeMap<String, f64>, bool)> {
-    options::parse(options)?.refuse_overwriting(&target, &[&source]).map_err(refusal)?;
+    let options = options::parse(options)?;
+    options.refuse_overwriting(&target, &[&source]).map_err(refusal)?;
     // Saving waits for the job to end, so that one that was interrupted writes nothing.
-    let Model(model) = Model::new(source, options)?;
+    let model = interruptibly(py, options, |options| qfuse::load(source, options))?;
     let save =
         || runners.map_or_else(|| qf::save(&model, &target), |from| qfuse::save_executable(&model, from, &target));
     py.detach(save).map_err(refusal)?;

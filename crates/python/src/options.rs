@@ -19,13 +19,14 @@ fn strings(value: &Bound<PyAny>) -> PyResult<Vec<String>> {
     value.extract().map(|one| vec![one]).or_else(|_| value.extract())
 }
 
-/// A path, one feed, or an iterable of feeds, which is read one at a time.
-fn calibration(value: &Bound<PyAny>) -> PyResult<Calibration> {
+/// A path, one feed, or an iterable of feeds. That is read one at a time, unless it must last for two passes.
+fn calibration(value: &Bound<PyAny>, is_read_twice: bool) -> PyResult<Calibration> {
     if let Ok(folder) = value.extract() {
         return Ok(Calibration::Folder(folder));
     }
-    let feeds = match value.cast::<PyMapping>() {
-        Ok(feed) => PyList::new(value.py(), [feed])?.into_any().unbind(),
+    let feeds = match (value.cast::<PyMapping>(), is_read_twice && value.cast::<PyIterator>().is_ok()) {
+        (Ok(feed), _) => PyList::new(value.py(), [feed])?.into_any().unbind(),
+        (_, true) => value.py().get_type::<PyList>().call1((value,))?.unbind(),
         _ => value.clone().unbind(),
     };
     Ok(Calibration::Feeds(Arc::new(move || {
@@ -80,10 +81,5 @@ pub(crate) fn parse(keywords: &Bound<PyDict>) -> PyResult<Options> {
     }
     options.text = tokenizer.map(|tokenizer| TextOptions { tokenizer, max_tokens, pooling });
     let is_read_twice = options.quantize.is_some() && options.attention == Some(Attention::Fp8);
-    // The keywords may be parsed again, so they keep the list that an iterator was emptied into.
-    if let Some(iterator) = data.take_if(|data| is_read_twice && data.cast::<PyIterator>().is_ok()) {
-        keywords
-            .set_item("calibration", data.insert(keywords.py().get_type::<PyList>().call1((iterator,))?).clone())?;
-    }
-    Ok(Options { calibration: data.as_ref().map(calibration).transpose()?, ..options })
+    Ok(Options { calibration: data.map(|data| calibration(&data, is_read_twice)).transpose()?, ..options })
 }

@@ -4,7 +4,7 @@ use crate::{options, refusal, work::interruptibly};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyMapping};
-use qfuse::{Inputs, report::explain};
+use qfuse::{Inputs, Options, report::explain};
 use std::path::{Path, PathBuf};
 use std::{fmt::Display, io::Write};
 
@@ -40,10 +40,10 @@ fn refuse_overwriting(
     target: Option<&Path>,
     models: [Option<&Path>; 2],
     inputs: Option<&Inputs>,
-    options: &Bound<PyDict>,
+    options: &Options,
 ) -> PyResult<()> {
     let sources: Vec<_> = models.into_iter().flatten().chain(inputs.into_iter().flat_map(Inputs::paths)).collect();
-    target.map_or(Ok(()), |target| options::parse(options)?.refuse_overwriting(target, &sources).map_err(refusal))
+    target.map_or(Ok(()), |target| options.refuse_overwriting(target, &sources)).map_err(refusal)
 }
 
 fn write(target: Option<PathBuf>, text: impl FnOnce() -> anyhow::Result<String>) -> PyResult<()> {
@@ -61,9 +61,10 @@ pub(crate) fn report(
     options: &Bound<PyDict>,
 ) -> PyResult<Printed> {
     let (inputs, title) = (given(data, dims)?, path.display().to_string());
-    refuse_overwriting(html.as_deref(), [Some(&path), reference.as_deref()], inputs.as_ref(), options)?;
+    let (py, options) = (options.py(), options::parse(options)?);
+    refuse_overwriting(html.as_deref(), [Some(&path), reference.as_deref()], inputs.as_ref(), &options)?;
     let job = move |options: &_| explain(&path, reference.as_deref(), inputs.as_ref(), options);
-    let explanation = interruptibly(options.py(), options::parse(options)?, job)?;
+    let explanation = interruptibly(py, options, job)?;
     write(html, || explanation.html(&title))?;
     printed(&explanation.report)
 }
@@ -79,9 +80,10 @@ pub(crate) fn bench(
     options: &Bound<PyDict>,
 ) -> PyResult<Printed> {
     let (inputs, title) = (given(data, dims)?.unwrap_or(Inputs::Generated(vec![])), path.display().to_string());
-    refuse_overwriting(chart.as_deref(), [Some(&path), None], Some(&inputs), options)?;
+    let (py, options) = (options.py(), options::parse(options)?);
+    refuse_overwriting(chart.as_deref(), [Some(&path), None], Some(&inputs), &options)?;
     let job = move |options: &_| qfuse::bench::bench_against(&path, &inputs, python.as_deref(), options);
-    let results = interruptibly(options.py(), options::parse(options)?, job)?;
+    let results = interruptibly(py, options, job)?;
     write(chart, || qfuse::bench::chart(&title, &results))?;
     printed(&results)
 }
