@@ -60,6 +60,25 @@ def test_integer_convolutions(save, image, weights, attributes):
     assert decibels(save([node], feed, constants), feed) > 65
 
 
+@pytest.mark.parametrize("seed", range(40))
+def test_any_geometry_on_any_number_of_threads(save, seed):
+    """Lines shorter and longer than a task, padding wider than the window, and sums deeper than a block."""
+    pick = np.random.default_rng(seed).choice
+    group, channels, kernel = pick([1, 1, 2]), pick([1, 3, 4, 12, 100, 300]), pick([1, 2, 3, 5], 2)
+    image = (pick([1, 3]), group * channels, pick([9, 14]), pick([9, 14, 45, 150, 300][: 5 if channels < 100 else 3]))
+    weights, options = (group * pick([16, 64]), channels, *kernel), {"threads": int(pick([1, 2, 5]))}
+    attributes = {"strides": pick([1, 1, 2, 3], 2), "pads": pick([0, 1, 6], 4), "dilations": [pick([1, 2]), 1]}
+    attributes = {name: list(map(int, sizes)) for name, sizes in attributes.items()} | {"group": int(group)}
+    feed = {"x": f(*image)}
+    path = save([helper.make_node("Conv", ["x", "w"], ["y"], **attributes)], feed, {"w": f(*weights)})
+    assert decibels(path, feed, **options) > 110
+    assert decibels(path, feed, quantize="int8", **options) > 30
+    feed = {"x": RANDOM.integers(-128, 128, image, np.int8)}
+    constants = {"w": RANDOM.integers(-64, 64, weights, np.int8), "xz": np.int8(-9)}
+    path = save([helper.make_node("ConvInteger", ["x", "w", "xz"], ["y"], **attributes)], feed, constants)
+    assert decibels(path, feed, **options) > 300
+
+
 def test_image_sizes_may_be_open(save):
     feed, constants = {"x": f(1, 4, 13, 10)}, {"w": f(4, 4, 3, 3)}
     nodes = [

@@ -8,6 +8,7 @@ pub mod elementwise;
 pub mod gemm;
 pub mod group;
 mod matrix;
+pub mod memory;
 pub mod norm;
 pub mod quantize;
 pub mod softmax;

@@ -6,6 +6,9 @@ use crate::{Buffer, Isa, Matrix, MatrixMut, Traffic};
 use qfuse_scalar::{Affine, Code, DType, ROTATION_BLOCK};
 use qfuse_simd::{MAX_LANES, Simd, Span, Streams, Vector, dispatch, sweep};
 
+/// The factor that would make a rotation orthonormal is left to the scale.
+pub const ROTATION_GAIN: f32 = ROTATION_BLOCK.isqrt() as f32;
+
 /// The lowest and highest value seen, widened to include zero. One of them is NaN after a NaN.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Extent {
@@ -18,8 +21,13 @@ impl Extent {
         dispatch!(isa, |simd| {
             let mut ends = Ends::new(simd);
             sweep!(simd, row.len(), |at| ends.include(at.load(row)));
-            Self { low: ends.low.uint_max_across().first(), high: ends.high.int_max_across().first() }
+            ends.extent()
         })
+    }
+
+    /// That of whole blocks of a token, as they are rotated into `out`. They grow by [`ROTATION_GAIN`].
+    pub fn of_rotated(isa: Isa, part: &[f32], out: &mut [f32]) -> Self {
+        dispatch!(isa, |simd| rotate(simd, part, None, out).extent())
     }
 
     pub fn union(self, other: Self) -> Self {
@@ -81,6 +89,11 @@ impl<S: Simd, const N: usize> Ends<S, N> {
 }
 
 impl<S: Simd> Ends<S> {
+    #[inline(always)]
+    fn extent(self) -> Extent {
+        Extent { low: self.low.uint_max_across().first(), high: self.high.int_max_across().first() }
+    }
+
     #[inline(always)]
     fn include<const N: usize>(&mut self, values: Vector<S, N>) {
         values.uint_max_into(&mut self.low);
@@ -148,12 +161,11 @@ fn rotated<S: Simd>(
     }
     let mut codings = spread(simd, Matrix::new(room, rows.rows, rows.columns), None, [&lows, &highs], codes);
     for scale in &mut codings.scales {
-        *scale /= (ROTATION_BLOCK as f32).sqrt();
+        *scale /= ROTATION_GAIN;
     }
     codings
 }
 
-/// Without the factor that makes it orthonormal.
 #[inline(always)]
 fn rotate<S: Simd>(simd: S, row: &[f32], smoothing: Option<&[f32]>, out: &mut [f32]) -> Ends<S> {
     const SIGNS: [[f32; MAX_LANES]; 4] = {

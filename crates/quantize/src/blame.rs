@@ -1,7 +1,7 @@
 //! Finds how much of the error each unit causes, by quantizing one at a time in an otherwise float model.
 
+use crate::activations::activations;
 use crate::compare::{Padding, Probe, noise, worst};
-use crate::plan::activations;
 use anyhow::{Context, Result};
 use qfuse_ir::fused::{Attention, Form, Linear};
 use qfuse_ir::{Binary, Builder, DType, Engine, Graph, NodeId, Op, Port, Products, Tensor, Type, Value, Values};
@@ -65,7 +65,7 @@ fn quantizer_of(compiled: &Graph, layer: NodeId) -> Result<(Op, Option<Tensor>)>
     }
     // The scales come straight from the quantizer, whose last operand is its smoothing, or from a choice of its tokens.
     let mut source = scales.node;
-    if matches!(compiled[source].op, Op::Gather(_) | Op::Slice { .. }) {
+    while matches!(compiled[source].op, Op::Gather(_) | Op::Slice { .. }) {
         source = compiled.operands(source)[0].context("it chooses from nothing")?.node;
     }
     let op = compiled[source].op.ending().map_or(compiled[source].op.clone(), |ending| ending.op());
@@ -104,7 +104,8 @@ fn graft(
         }
         (Op::Linear(own), Op::Linear(how)) if is_coded(0) && operands[4].is_none() && own.form != Form::Blocks => {
             let (quantizer, factors) = quantizer_of(compiled, twin)?;
-            let tokens = activations(builder, operands[0].context("it has no input")?, own.form, quantizer, factors)?;
+            let x = operands[0].context("it has no input")?;
+            let tokens = activations(builder, x, [own.form, how.form], quantizer, factors)?;
             [0, 4, 5].into_iter().zip(tokens).for_each(|(position, value)| operands[position] = Some(value));
             (Op::Linear(Linear { form: how.form, ..own.clone() }), vec![1, 6, 7])
         }

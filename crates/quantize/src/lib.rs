@@ -4,6 +4,7 @@
 //! against the float one, and while it misses the budget, the parts that cause most error for the least time saved go
 //! back to a wider type (`budget`).
 
+mod activations;
 mod attention;
 pub mod blame;
 mod bounds;

@@ -1,5 +1,6 @@
 //! What precision each unit has and how each activation is coded, and the graph that follows from that.
 
+use crate::activations::{activations, picked_pixels};
 use crate::attention::float_attention;
 use crate::units::{Layer, smallest_table, tables, units};
 use crate::{bounds, fitted, weights};
@@ -169,7 +170,9 @@ impl<'a> Plan<'a> {
             None if coding.rotates => (Op::QuantizeRotated, coding.smoothing),
             None => (Op::QuantizeTokens, coding.smoothing),
         };
-        let tokens = activations(builder, operands[0].context("it has no input")?, layer.form, quantizer, factors)?;
+        how.form = if picked_pixels(layer.form).is_some() { Form::Matrix } else { layer.form };
+        let x = operands[0].context("it has no input")?;
+        let tokens = activations(builder, x, [layer.form, how.form], quantizer, factors)?;
         for (positions, values) in [([0, 4, 5], &tokens), ([1, 6, 7], &coded)] {
             positions.into_iter().zip(values).for_each(|(position, &value)| operands[position] = Some(value));
         }
@@ -207,33 +210,4 @@ impl<'a> Plan<'a> {
         self.codes.borrow_mut().insert(source, tensors.clone());
         tensors.into_iter().map(|tensor| builder.tensor(tensor)).collect()
     }
-}
-
-/// Codes, scales and any zero points of a layer's input. `factors` are the quantizer's smoothing, or its fixed scale.
-pub(crate) fn activations(
-    builder: &mut Builder,
-    x: Value,
-    form: Form,
-    quantizer: Op,
-    factors: Option<Tensor>,
-) -> Result<Values> {
-    let (origin, mut tokens) = (std::mem::take(&mut builder.origin), x);
-    if let Form::Convolution(_) = form {
-        // A window sums over several pixels, so a whole image is one token.
-        let rank = builder.rank(x)?;
-        tokens = builder.regroup(
-            x,
-            std::iter::once(0..1).chain(std::iter::repeat_n(0..0, rank - 2)).chain(std::iter::once(1..rank)),
-        )?;
-    }
-    let factors = factors.map(|factors| builder.tensor(factors)).transpose()?;
-    let fixed_scale = factors.filter(|_| matches!(quantizer, Op::Quantize(_)));
-    let mut coded = builder.add(quantizer, &[Some(tokens)].into_iter().chain(factors.map(Some)).collect::<Vec<_>>())?;
-    coded.extend(fixed_scale);
-    if tokens != x {
-        let shape = builder.apply(Op::Shape, &[x])?;
-        coded[0] = builder.apply(Op::Reshape, &[coded[0], shape])?;
-    }
-    builder.origin = origin;
-    Ok(coded)
 }

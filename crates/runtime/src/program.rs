@@ -5,7 +5,7 @@ use crate::{Cpu, ForeignKernel, Isa, plan::Plan};
 use anyhow::{Context, Result};
 use itertools::Itertools;
 use qfuse_ir::padding::{Packing, Role};
-use qfuse_ir::{Graph, Op, Origin, Padding, Port, Tensor, Type, Value};
+use qfuse_ir::{Graph, NodeId, Op, Origin, Padding, Port, Tensor, Type, Value};
 use smallvec::SmallVec;
 use std::{ops::Range, sync::Arc};
 
@@ -31,9 +31,20 @@ pub(crate) struct Step {
     pub role: Option<Role>,
     pub origin: Origin,
     pub operands: SmallVec<[Option<usize>; 4]>,
+    /// For an attention's keys and values, the inputs that their first tokens were copied from.
+    pub pasts: [Option<usize>; 2],
     pub results: Range<usize>,
     pub bodies: Vec<(Program, Arc<Plan>)>,
     pub foreign: Option<ForeignKernel>,
+}
+
+/// The input that an attention's operand lengthens by some tokens. An input lives as long as the call.
+fn past_of(graph: &Graph, node: NodeId, position: usize) -> Option<Value> {
+    let Op::Attention(how) = &graph[node].op else { return None };
+    let (view, source) = (&how.views[position], graph.operands(node)[position]?.node);
+    let keeps_rows = view.heads.is_none() && view.order[view.order.len() - position] == view.order.len() - 2;
+    let past = matches!(graph[source].op, Op::Heads(_)).then(|| graph.operands(source)[3])??;
+    (keeps_rows && matches!(graph[past.node].op, Op::Input(_))).then_some(past)
 }
 
 impl Program {
@@ -41,7 +52,7 @@ impl Program {
         let weights = Weights::pack(graph, cpu.isa, threads)?;
         let (mut steps, mut types) = (Vec::<Step>::new(), vec![]);
         let packing = (graph.padding != Padding::Keep).then(|| Packing::of(graph).ok()).flatten();
-        let is_late = |node: &qfuse_ir::NodeId| {
+        let is_late = |node: &NodeId| {
             !matches!(graph[*node].op, Op::Input(_))
                 && packing.as_ref().is_some_and(|packing| !packing.decides[node.index()])
         };
@@ -65,6 +76,7 @@ impl Program {
             };
             let operands =
                 graph.operands(id).into_iter().map(|operand| operand.map(|value| number(&firsts, value))).collect();
+            let pasts = [1, 2].map(|position| past_of(graph, id, position).map(|value| number(&firsts, value)));
             let results = types.len()..types.len() + node.types.len();
             types.extend(node.types.iter().cloned());
             firsts[id.index()] = results.start;
@@ -76,6 +88,7 @@ impl Program {
                 role,
                 origin: node.origin.clone(),
                 operands,
+                pasts,
                 results,
                 bodies,
                 foreign,

@@ -58,6 +58,8 @@ pub struct Head<'a> {
     pub queries: Matrix<'a, f32>,
     pub keys: Keys<'a>,
     pub values: Matrix<'a, f32>,
+    /// Copies of the first keys and values, one row each, which a single query reads in their place.
+    pub pasts: [Option<Matrix<'a, f32>>; 2],
     /// One row a query and one column a key.
     pub mask: Option<Plane<'a>>,
     /// Whether the last head that used the scratch had this very mask, sizes and products, which spares reading it.
@@ -94,6 +96,7 @@ impl<'a> Head<'a> {
             queries,
             keys,
             values,
+            pasts: [None; 2],
             mask: None,
             repeats_mask: false,
             scale,
@@ -119,15 +122,23 @@ impl<'a> Head<'a> {
                 blocks::prepare(isa, operands, format, p_scale.0, &mut scratch.operands)
             }
         };
-        let ([queries, keys, values], Self { mask, repeats_mask, scale, bend, zero_undefined_rows, .. }) =
+        let ([queries, keys, values], Self { pasts, mask, repeats_mask, scale, bend, zero_undefined_rows, .. }) =
             (operands, *self);
         let hiding_gap = self.products.hiding_gap();
-        Tiled { queries, keys, values, mask, repeats_mask, hiding_gap, scale, bend, scheme, zero_undefined_rows }.run(
-            isa,
-            rows,
-            out,
-            &mut scratch.tiled,
-        );
+        Tiled {
+            queries,
+            keys,
+            values,
+            pasts,
+            mask,
+            repeats_mask,
+            hiding_gap,
+            scale,
+            bend,
+            scheme,
+            zero_undefined_rows,
+        }
+        .run(isa, rows, out, &mut scratch.tiled);
     }
 }
 

@@ -216,6 +216,7 @@ impl<'a> Attention<'a> {
             let ([queries, keys, values], scheme) = blocks::scheme(decoded, format, self.p_scale);
             let (hiding_gap, scale) = (Products::Float.hiding_gap(), self.scale);
             let tiled = Tiled {
+                pasts: [None; 2],
                 queries,
                 keys,
                 values,

@@ -66,6 +66,7 @@ pub(super) struct Tiled<'a> {
     pub queries: Matrix<'a, f32>,
     pub keys: Matrix<'a, f32>,
     pub values: Matrix<'a, f32>,
+    pub pasts: [Option<Matrix<'a, f32>>; 2],
     pub mask: Option<Plane<'a>>,
     pub repeats_mask: bool,
     pub hiding_gap: f32,
@@ -217,7 +218,7 @@ impl Tiled<'_> {
                 Epilogue { bias: self.bend.is_none().then_some(key_bias), ..rows.epilogue(&keys, cell == Cell::Bytes) };
             multiply_with(
                 simd,
-                rows.left(floats, 0..depth),
+                (rows.left(floats, 0..depth), None),
                 keys.packed,
                 0,
                 0..width,
@@ -244,7 +245,7 @@ impl Tiled<'_> {
                 let epilogue = Epilogue { accumulate: start > 0, ..rows.epilogue(&values, weight_zero != 0) };
                 let left = rows.left(weights, start..seen.min(start.saturating_add(value_scales.block)));
                 let out = out.block(block.start - queries.start..block.end - queries.start, 0..self.values.columns);
-                multiply_with(simd, left, values.packed, start, 0..self.values.columns, &epilogue, out);
+                multiply_with(simd, (left, None), values.packed, start, 0..self.values.columns, &epilogue, out);
             }
         }
     }

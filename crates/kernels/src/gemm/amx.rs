@@ -1,8 +1,8 @@
 //! Products of bytes on AMX. A strip's steps are its right operand as they lie. The tiles leave their sums in a small
 //! block, from which the ordinary micro-kernel goes on with the last few steps and the epilogue.
 
-use super::Cell;
 use super::panel::{Panel, Seeds};
+use super::{Cell, Folding};
 use qfuse_simd::{Amx, Simd, Sums, Tiles};
 use std::{mem::MaybeUninit, ops::Range};
 
@@ -22,10 +22,13 @@ pub(super) unsafe fn tiles_for<S: Simd>(
     rows: usize,
     steps: usize,
     columns: usize,
+    folding: Option<Folding>,
 ) -> Option<Tiles> {
     let pays = rows >= FEWEST_ROWS && steps >= SIDE && rows * steps * columns >= FEWEST_CELL_PRODUCTS;
     // SAFETY: passed on to the caller.
-    simd.amx().filter(|_| cell == Cell::Bytes && pays).map(|amx| unsafe { amx.tiles(rows.min(SIDE)) })
+    simd.amx()
+        .filter(|_| cell == Cell::Bytes && pays && folding.is_none())
+        .map(|amx| unsafe { amx.tiles(rows.min(SIDE)) })
 }
 
 impl Panel {

@@ -4,12 +4,14 @@
 
 #[cfg(target_arch = "x86_64")]
 mod amx;
+mod folding;
 mod nibbles;
 mod pack;
 mod panel;
 mod single;
 mod tile;
 
+pub use folding::Folding;
 pub use nibbles::Nibbles;
 pub use pack::{Cell, Layout, Packed};
 
@@ -81,6 +83,18 @@ pub fn centred_sum(codes: &[u8], zero: i32) -> i32 {
 
 /// Multiplies `left` by some `columns` of `right`, which must start at a multiple of the lane count.
 pub fn multiply(isa: Isa, left: Left, right: Packed, columns: Range<usize>, epilogue: &Epilogue, out: MatrixMut<f32>) {
+    multiply_folded(isa, (left, None), right, columns, epilogue, out)
+}
+
+/// The same for rows that may be folded, in runs of whole cells.
+pub fn multiply_folded(
+    isa: Isa,
+    left: (Left, Option<Folding>),
+    right: Packed,
+    columns: Range<usize>,
+    epilogue: &Epilogue,
+    out: MatrixMut<f32>,
+) {
     dispatch!(isa, |simd| multiply_with(simd, left, right, 0, columns, epilogue, out))
 }
 
@@ -89,7 +103,7 @@ pub fn multiply(isa: Isa, left: Left, right: Packed, columns: Range<usize>, epil
 #[inline(always)]
 pub(crate) fn multiply_with<S: Simd>(
     simd: S,
-    left: Left,
+    (left, folding): (Left, Option<Folding>),
     right: Packed,
     first: usize,
     columns: Range<usize>,
@@ -100,17 +114,19 @@ pub(crate) fn multiply_with<S: Simd>(
     let (layout, steps) = (right.layout, right.layout.steps_in(left.columns));
     assert!(cell == layout.cell && first + left.columns <= layout.depth);
     let is_blocked = cell == Cell::Float && steps > FLOAT_DEPTH_BLOCK && !epilogue.accumulate;
-    let block = if is_blocked { steps.div_ceil(steps.div_ceil(FLOAT_DEPTH_BLOCK)) } else { steps };
+    let run = folding.filter(|_| is_blocked).map_or(steps, |folding| steps / folding.runs);
+    let block = if is_blocked { run.div_ceil(run.div_ceil(FLOAT_DEPTH_BLOCK)) } else { steps };
     let widest = if S::REGISTERS < 32 && left.rows > FEW_ROWS { 2 } else { 3 };
     #[cfg(target_arch = "x86_64")]
     // SAFETY: only this function holds tiles, and it does not call itself.
-    let mut tiles = unsafe { amx::tiles_for(simd, cell, left.rows, steps, columns.len()) };
+    let mut tiles = unsafe { amx::tiles_for(simd, cell, left.rows, steps, columns.len(), folding) };
     #[cfg(target_arch = "x86_64")]
     let widest = if tiles.is_some() { 2 } else { widest };
-    let is_single = cell == Cell::Bytes && left.rows == 1 && left.columns == layout.depth;
+    let is_single = cell == Cell::Bytes && left.rows == 1 && left.columns == layout.depth && folding.is_none();
     let (mut row_sums, mut first_step) = (is_single.then(|| RowSums::new(left.columns)), 0);
+    let (folded, mut run_end) = ((left, folding.unwrap_or(Folding::plain(left.rows))), run);
     loop {
-        let steps_here = first_step..steps.min(first_step + block);
+        let steps_here = first_step..run_end.min(first_step + block);
         let mut start = columns.start;
         while start < columns.end {
             let strips = match (columns.end - start).div_ceil(S::LANES) {
@@ -120,7 +136,7 @@ pub(crate) fn multiply_with<S: Simd>(
             let end = columns.end.min(start + strips * S::LANES);
             let out = out.block(0..out.rows(), start - columns.start..end - columns.start);
             let mut panel =
-                Panel::new::<S>(left, right, layout.steps_in(first), steps_here.clone(), start..end, epilogue, out);
+                Panel::new::<S>(folded, right, layout.steps_in(first), steps_here.clone(), start..end, epilogue, out);
             // After the last columns, the caller most likely goes on with the next rows.
             let (down, next) = if end < columns.end { (0, end) } else { (left.rows, columns.start) };
             panel.next = epilogue.is_cold.then_some((down, next as isize - start as isize));
@@ -143,5 +159,6 @@ pub(crate) fn multiply_with<S: Simd>(
         if first_step == steps {
             return;
         }
+        run_end += if first_step == run_end { run } else { 0 };
     }
 }

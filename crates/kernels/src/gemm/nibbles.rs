@@ -124,7 +124,15 @@ impl Nibbles<'_> {
                     [epilogue.column_scales, epilogue.bias].map(|values| values.map(|values| &values[start..]));
                 let (epilogue, first) = (Epilogue { column_scales, bias, ..*epilogue }, start - columns.start);
                 let out = out.block(0..left.rows, first..first + layout.columns);
-                multiply_with(simd, Left::Codes(left), Packed { layout, cells }, 0, 0..layout.columns, &epilogue, out);
+                multiply_with(
+                    simd,
+                    (Left::Codes(left), None),
+                    Packed { layout, cells },
+                    0,
+                    0..layout.columns,
+                    &epilogue,
+                    out,
+                );
             }
         })
     }

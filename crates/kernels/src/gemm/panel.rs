@@ -1,6 +1,6 @@
 //! A panel of a product: its checked bounds, and the tiles that cover it.
 
-use super::{Cell, Epilogue, Packed};
+use super::{Cell, Epilogue, Folding, Packed};
 use crate::{Matrix, MatrixMut};
 use qfuse_simd::{Simd, outline, with_best_dot};
 use std::{ops::Range, ptr::null};
@@ -36,6 +36,9 @@ pub(super) struct Panel {
     pub relu: bool,
     pub left: *const u8,
     pub left_stride: usize,
+    pub folding: Folding,
+    /// The steps in each of its runs.
+    pub run_steps: usize,
     pub right: *const u32,
     pub strip_cells: usize,
     /// For an output that is not in cache, how many rows down and columns across the next panel starts.
@@ -58,6 +61,20 @@ fn checked<T>(values: Option<&[T]>, range: Range<usize>) -> *const T {
     values.map_or(null(), |values| values[range].as_ptr())
 }
 
+/// An exact quotient. Small products would feel a division, and mostly need none.
+#[inline(always)]
+fn parts_in(whole: usize, divisor: usize) -> usize {
+    let quotient = if divisor == whole {
+        1
+    } else if divisor == 1 {
+        whole
+    } else {
+        whole / divisor
+    };
+    assert!(quotient * divisor == whole);
+    quotient
+}
+
 /// The rows of a whole tile. Without a byte dot product, widening the operands takes registers from it.
 const fn tile_height<S: Simd>(cell: u8, strips: usize) -> usize {
     match S::REGISTERS {
@@ -71,7 +88,7 @@ const fn tile_height<S: Simd>(cell: u8, strips: usize) -> usize {
 impl Panel {
     #[inline(always)]
     pub(super) fn new<S: Simd>(
-        left: Matrix<u8>,
+        (left, folding): (Matrix<u8>, Folding),
         right: Packed,
         skipped_steps: usize,
         steps: Range<usize>,
@@ -82,7 +99,11 @@ impl Panel {
         let (layout, rows) = (right.layout, out.rows());
         let (bytes, left_stride, left_steps) = (left.data, left.stride, layout.steps_in(left.columns));
         assert!(left.rows == rows && layout.lanes == S::LANES);
-        assert!(rows == 0 || (rows - 1) * left_stride + 4 * left_steps <= bytes.len());
+        let (first_byte, folding) = folding.part(steps.clone(), left_steps);
+        let Folding { line_rows, line_stride, runs, run_stride } = folding;
+        let (lines, run_steps) = (parts_in(rows, line_rows), parts_in(steps.len(), runs));
+        let last_run = || (lines - 1) * line_stride + (line_rows - 1) * left_stride + (runs - 1) * run_stride;
+        assert!(rows == 0 || first_byte + last_run() + 4 * run_steps <= bytes.len());
         assert!(
             layout.cells() <= right.cells.len()
                 && steps.end <= left_steps
@@ -103,8 +124,10 @@ impl Panel {
             finishes: steps.end == left_steps,
             relu: epilogue.relu,
             keep_integers: epilogue.keep_integers,
-            left: bytes.as_ptr().wrapping_add(4 * steps.start),
+            left: bytes.as_ptr().wrapping_add(first_byte),
             left_stride,
+            folding,
+            run_steps,
             right: right.cells[first_cell..].as_ptr(),
             strip_cells: layout.strip_cells(),
             next: None,
@@ -125,11 +148,11 @@ impl Panel {
         }
     }
 
-    /// What is left of the panel after its first `steps`.
+    /// What is left of the panel after its first `steps`. It must not be folded.
     #[inline(always)]
     pub(super) fn after(&self, steps: usize, lanes: usize) -> Self {
         let (left, right) = (self.left.wrapping_add(4 * steps), self.right.wrapping_add(steps * lanes));
-        Self { left, right, steps: self.steps - steps, is_whole: false, ..*self }
+        Self { left, right, steps: self.steps - steps, run_steps: self.steps - steps, is_whole: false, ..*self }
     }
 
     #[inline(always)]
@@ -157,21 +180,27 @@ impl Panel {
         }
     }
 
-    /// Covers `rows` with the fewest tiles, of nearly equal heights: a short one would have too few sums to hide a
+    /// Covers each line of `rows` with the fewest tiles, of nearly equal heights: a short one would have too few sums to hide a
     /// product's latency.
     #[inline(always)]
     fn by_height<S: Simd, const CELL: u8, const C: usize>(&self, simd: S, rows: Range<usize>) {
-        let count = rows.len().div_ceil(const { tile_height::<S>(CELL, C) }).max(1);
-        let (short, taller) = (rows.len() / count, rows.len() % count);
-        for (height, first, tiles) in
-            [(short + 1, rows.start, 0..taller), (short, rows.start + taller * (short + 1), taller..count)]
-        {
+        let line_rows = self.folding.line_rows.min(rows.len());
+        let (lines, count) =
+            (parts_in(rows.len(), line_rows), line_rows.div_ceil(const { tile_height::<S>(CELL, C) }).max(1));
+        let (short, taller) = (line_rows / count, line_rows % count);
+        for (line, is_short) in (0..2 * lines).map(|index| (index / 2, index % 2 == 1)) {
+            let (height, skipped, tiles) =
+                if is_short { (short, taller * (short + 1), taller..count) } else { (short + 1, 0, 0..taller) };
+            let (first, tiles) =
+                (rows.start + line * line_rows + skipped, line * count + tiles.start..line * count + tiles.end);
+            let left =
+                self.left.wrapping_add(line * self.folding.line_stride + (rows.start + skipped) * self.left_stride);
             macro_rules! tiles {
                 ($($R:literal)*) => {
                     match height {
                         _ if height == 0 || tiles.is_empty() => {}
                         $($R if const { $R <= tile_height::<S>(CELL, C) } => {
-                            outline!(simd, self.tiles::<S, CELL, $R, C>(simd, first, tiles, count))
+                            outline!(simd, self.tiles::<S, CELL, $R, C>(simd, (first, left), tiles, lines * count))
                         })*
                         _ => unreachable!("no tile is that tall"),
                     }

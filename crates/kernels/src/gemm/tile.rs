@@ -14,12 +14,12 @@ const fn steps_a_turn<S: Simd>(rows: usize, strips: usize) -> usize {
 }
 
 impl Panel {
-    /// Runs some of the panel's `count` tiles, from the row `first` on.
+    /// Runs some of the panel's `count` tiles, from the row `first` on, which starts at `left`.
     #[inline(always)]
     pub(super) fn tiles<S: Simd, const CELL: u8, const R: usize, const C: usize>(
         &self,
         simd: S,
-        first: usize,
+        (first, mut left): (usize, *const u8),
         tiles: Range<usize>,
         count: usize,
     ) {
@@ -42,9 +42,10 @@ impl Panel {
             // SAFETY: the tile's rows and strips lie inside the panel, whose bounds `Panel::new` checked.
             unsafe {
                 let mut sums = self.start::<S, CELL, R, C>(simd, row, offsets);
-                self.accumulate::<S, CELL, R, C>(simd, row, &mut sums, ahead, every);
+                self.accumulate::<S, CELL, R, C>(simd, left, &mut sums, ahead, every);
                 self.finish::<S, CELL, R, C>(simd, row, sums);
             }
+            left = left.wrapping_add(R * self.left_stride);
         }
     }
 
@@ -135,7 +136,7 @@ impl Panel {
     unsafe fn accumulate<S: Simd, const CELL: u8, const R: usize, const C: usize>(
         &self,
         simd: S,
-        row: usize,
+        first: *const u8,
         sums: &mut [[Vector<S>; C]; R],
         mut ahead: *const u32,
         every: usize,
@@ -143,19 +144,23 @@ impl Panel {
         let turn = const { steps_a_turn::<S>(R, C) };
         // SAFETY: as in `tiles`.
         unsafe {
-            let (mut left, mut right, mut wait) = (self.left.add(row * self.left_stride), self.right, 0);
-            for _ in 0..self.steps / turn {
-                while wait < turn {
-                    each!(_r < 1, c < C, simd.prefetch(ahead.wrapping_add(c * self.strip_cells).cast()));
-                    (ahead, wait) = (ahead.wrapping_add(LINE_CELLS), wait + every);
+            let mut wait = 0;
+            for run in 0..self.folding.runs {
+                let (mut left, mut right) =
+                    (first.add(run * self.folding.run_stride), self.right.add(run * self.run_steps * S::LANES));
+                for _ in 0..self.run_steps / turn {
+                    while wait < turn {
+                        each!(_r < 1, c < C, simd.prefetch(ahead.wrapping_add(c * self.strip_cells).cast()));
+                        (ahead, wait) = (ahead.wrapping_add(LINE_CELLS), wait + every);
+                    }
+                    each!(step < steps_a_turn::<S>(R, C), _c < 1, {
+                        self.step::<S, CELL, R, C>(simd, left.add(4 * step), right.add(step * S::LANES), sums)
+                    });
+                    (left, right, wait) = (left.add(4 * turn), right.add(turn * S::LANES), wait - turn);
                 }
-                each!(step < steps_a_turn::<S>(R, C), _c < 1, {
-                    self.step::<S, CELL, R, C>(simd, left.add(4 * step), right.add(step * S::LANES), sums)
-                });
-                (left, right, wait) = (left.add(4 * turn), right.add(turn * S::LANES), wait - turn);
-            }
-            for step in 0..self.steps % turn {
-                self.step::<S, CELL, R, C>(simd, left.add(4 * step), right.add(step * S::LANES), sums);
+                for step in 0..self.run_steps % turn {
+                    self.step::<S, CELL, R, C>(simd, left.add(4 * step), right.add(step * S::LANES), sums);
+                }
             }
         }
     }

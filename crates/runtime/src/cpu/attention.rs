@@ -39,6 +39,7 @@ struct Heads<'a> {
     how: &'a Attention,
     /// Queries, transposed keys and values.
     operands: [Operand<'a>; 3],
+    pasts: [Option<Operand<'a>>; 2],
     mask: Option<Operand<'a>>,
     scales: [Option<Operand<'a>>; 4],
     /// The heads side by side in a row of the result.
@@ -96,6 +97,7 @@ impl<'a> Producer for Heads<'a> {
                     Keys::Columns(keys.matrix(index, 0))
                 },
                 values: own(values.matrix(index, 0), spans),
+                pasts: [(0, 1), (1, 0)].map(|(past, axis)| Some(self.pasts[past].as_ref()?.matrix(index, axis))),
                 mask,
                 repeats_mask,
                 scales: [0, 1, 2, 3].map(scale),
@@ -152,6 +154,8 @@ pub(super) fn attend(how: &Attention, call: &Call, results: &mut [Output], stagi
     );
     let [mask, scales @ ..] =
         [3, 4, 5, 6, 7].map(|index| call.operands[index].map(|_| Operand::new(call, index, None, &batch)));
+    let pasts = [1, 2].map(|index| Some(Operand::of(call.pasts[index - 1]?, None, Some(&how.views[index]), &batch)));
     let number = RUNS.fetch_add(1, Relaxed);
-    produce(call, &Heads { call, how, operands, mask, scales, merged, number }, grid, how.ending, results, staging)
+    let heads = Heads { call, how, operands, pasts, mask, scales, merged, number };
+    produce(call, &heads, grid, how.ending, results, staging)
 }

@@ -35,7 +35,7 @@ impl Cuts {
     }
 
     pub fn repeated(self, repeats: usize) -> Self {
-        Self { repeats, ..self }
+        Self { repeats: self.repeats * repeats, ..self }
     }
 
     /// Like [`Self::repeated`], for repeats no longer than this axis.

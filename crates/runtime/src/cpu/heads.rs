@@ -5,8 +5,11 @@ use super::operand::Operand;
 use super::{Call, Output};
 use bytemuck::cast_slice_mut;
 use qfuse_ir::fused::View;
-use qfuse_kernels::MatrixMut;
+use qfuse_kernels::{MatrixMut, memory::copy_past_caches};
 use qfuse_simd::{Simd, dispatch, sweep};
+
+/// A past of fewer bytes may well stay in cache until the next call.
+const SMALLEST_STREAMED: usize = 32 << 10;
 
 pub(super) fn heads(view: &View, call: &Call, out: &mut Output) {
     let (batch, &[total, width]) = out.shape.split_last_chunk().expect("heads have tokens and channels");
@@ -15,6 +18,8 @@ pub(super) fn heads(view: &View, call: &Call, out: &mut Output) {
     // A cache has its past in place already, and room for more tokens than it holds.
     let (before, capacity) = (total - new.tokens(), (call.capacity)(3));
     let mut out = MatrixMut::new(cast_slice_mut::<u8, f32>(out.data()), count, capacity.unwrap_or(total) * width);
+    // A single query will read the past itself, so the copy is only for the caller.
+    let streams = new.tokens() == 1 && 4 * count * before * width >= SMALLEST_STREAMED;
     let tasks = call.team.tasks_for(count * if capacity.is_some() { total - before } else { total } * width / 4);
     // A few heads do not divide evenly between threads, but their tokens do.
     let parts = if count < tasks && capacity.is_none() { call.team.threads() } else { 1 };
@@ -24,7 +29,8 @@ pub(super) fn heads(view: &View, call: &Call, out: &mut Output) {
             let copied = columns.start.min(before * width)..columns.end.min(before * width);
             let (old, rows) = out.row(index).split_at_mut(copied.len());
             if let (Some(past), None) = (&past, capacity) {
-                old.copy_from_slice(&past.start(head)[copied]);
+                let past = &past.start(head)[copied];
+                if streams { copy_past_caches(call.isa, past, old) } else { old.copy_from_slice(past) }
             }
             let (source, first) = (new.matrix(head, 0), (columns.start / width).saturating_sub(before));
             let angles = cos.as_ref().zip(sin.as_ref()).map(|(cos, sin)| [cos, sin].map(|all| all.matrix(head, 0)));

@@ -8,6 +8,8 @@ mod heads;
 mod movement;
 mod norm;
 mod operand;
+mod patches;
+mod pool;
 mod product;
 mod quantizer;
 mod strided;
@@ -42,6 +44,8 @@ pub(crate) struct Call<'a> {
     pub holds_residual: bool,
     /// For an operand that lies in a cache, the number of tokens that each head has room for.
     pub capacity: &'a (dyn Fn(usize) -> Option<usize> + Sync),
+    /// For an attention's keys and values, a tensor with the same first tokens that is more likely to be in cache.
+    pub pasts: [Option<TensorView<'a>>; 2],
     /// For an attention whose keys and values are packed, where each sequence lies, and whether its queries are too.
     pub spans: Option<(&'a Spans, bool)>,
     pub symbols: &'a (dyn Fn(&str) -> Option<i64> + Sync),
@@ -143,20 +147,20 @@ pub(crate) fn execute(op: &Op, call: &Call, results: &mut [Output], staging: &mu
         Op::Reduce { reduction, axes } => elementwise::reduce(call, *reduction, axes.clone(), out),
         Op::Dequantize => elementwise::dequantize(call, out),
         Op::Quantize(dtype) if quantizer::has_one_coding(call, *dtype) => {
-            quantizer::alone(call, Ending::Static(*dtype), results)
+            quantizer::alone(call, Ending::Static(*dtype), results, staging)
         }
         Op::Quantize(_) => elementwise::quantize(call, out),
-        Op::DynamicQuantize => quantizer::alone(call, Ending::Dynamic, results),
-        Op::QuantizeTokens => quantizer::alone(call, Ending::PerToken, results),
-        Op::QuantizeRotated => quantizer::alone(call, Ending::Rotated, results),
-        Op::QuantizeSymmetric => quantizer::alone(call, Ending::Symmetric, results),
-        Op::QuantizeFp8 => quantizer::alone(call, Ending::Fp8, results),
+        Op::DynamicQuantize => quantizer::alone(call, Ending::Dynamic, results, staging),
+        Op::QuantizeTokens => quantizer::alone(call, Ending::PerToken, results, staging),
+        Op::QuantizeRotated => quantizer::alone(call, Ending::Rotated, results, staging),
+        Op::QuantizeSymmetric => quantizer::alone(call, Ending::Symmetric, results, staging),
+        Op::QuantizeFp8 => quantizer::alone(call, Ending::Fp8, results, staging),
         Op::TwinNorm(how) => norm::twin(how, call, results)?,
         Op::Softmax => norm::softmax(call, out),
         Op::Normalize { .. } | Op::Norm(_) | Op::Embed(_) | Op::Lookup => norm::rows(op, call, results, staging)?,
         Op::Matmul | Op::MatmulInteger => product::plain(Form::Matrix, call, results, staging)?,
         Op::Convolve(how) => product::plain(Form::Convolution(*how), call, results, staging)?,
-        Op::Pool { window, pooling } => window::pool(call, *window, *pooling, out),
+        Op::Pool { window, pooling } => pool::pool(call, *window, *pooling, out),
         Op::Heads(view) => heads::heads(view, call, out),
         Op::Linear(how) => product::linear(how, call, results, staging)?,
         Op::Attention(how) => attention::attend(how, call, results, staging)?,

@@ -3,7 +3,7 @@
 use super::Call;
 use super::strided::{Strided, strides_of};
 use bytemuck::cast_slice;
-use qfuse_ir::fused::View;
+use qfuse_ir::{TensorView, fused::View};
 use qfuse_kernels::attention::Plane;
 use qfuse_kernels::{Buffer, Isa, Matrix};
 use qfuse_simd::dispatch;
@@ -20,10 +20,14 @@ pub(super) struct Operand<'a> {
 
 impl<'a> Operand<'a> {
     pub fn new(call: &Call<'a>, operand: usize, view: Option<&View>, batch: &[usize]) -> Self {
-        let source = call.operand(operand);
+        Self::of(call.operand(operand), (call.capacity)(operand), view, batch)
+    }
+
+    /// Each head has room for `capacity` tokens, if that is given.
+    pub fn of(source: TensorView<'a>, capacity: Option<usize>, view: Option<&View>, batch: &[usize]) -> Self {
         let (mut shape, mut stored): (SmallVec<[usize; 5]>, SmallVec<[usize; 5]>) =
             (source.shape.into(), source.shape.into());
-        if let Some(capacity) = (call.capacity)(operand) {
+        if let Some(capacity) = capacity {
             stored[shape.len() - 2] = capacity;
         }
         let mut strides = strides_of(&stored);

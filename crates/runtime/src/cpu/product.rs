@@ -2,6 +2,7 @@
 
 use super::cuts::Cuts;
 use super::ending::{Producer, produce};
+use super::patches::Rows;
 use super::strided::Strided;
 use super::weights::{layout_of, pack};
 use super::window::Image;
@@ -15,6 +16,7 @@ use qfuse_kernels::gemm::{
     self, COLUMN_GRAIN, Epilogue, FLOAT_DEPTH_BLOCK, Layout, Left, Nibbles, Packed, ROW_GRAIN, centred_sum,
 };
 use qfuse_kernels::{Buffer, Matrix, MatrixMut, codes};
+use qfuse_simd::{Simd, dispatch};
 use std::ops::Range;
 
 /// The position of a linear layer's residual among its operands.
@@ -127,11 +129,20 @@ impl<'a> Product<'a> {
             // Each task would gather the same patches again.
             (rows.div_ceil(MOST_ROWS), if self.image.is_some() { tasks.min(team.threads()) } else { tasks })
         };
-        let grid = (
-            Cuts::new(rows, row_parts, ROW_GRAIN).repeated(batches),
-            Cuts::new(layout.columns, column_parts, COLUMN_GRAIN),
-        );
+        let grid = (self.row_cuts(row_parts).repeated(batches), Cuts::new(layout.columns, column_parts, COLUMN_GRAIN));
         produce(self.call, self, grid, ending, results, staging)
+    }
+
+    /// About `parts` parts, which have no more rows than [`MOST_ROWS`] if equal ones would not.
+    fn row_cuts(&self, parts: usize) -> Cuts {
+        let (rows, threads) = (self.batch_rows, self.call.team.threads());
+        let Some(line) = self.image.as_ref().and_then(Image::line) else { return Cuts::new(rows, parts, ROW_GRAIN) };
+        let (lines, most) = (rows / line, rows.div_ceil(parts.max(1)).next_multiple_of(ROW_GRAIN));
+        if line > most {
+            return Cuts::new(line, line.div_ceil(most), ROW_GRAIN).repeated(lines);
+        }
+        let fewest = lines.div_ceil(MOST_ROWS / line);
+        Cuts::new(rows, if fewest > parts { fewest.next_multiple_of(threads) } else { parts }, line)
     }
 
     /// The zero points of one matrix's columns as the packed, signed codes see them, unless they are all zero.
@@ -155,35 +166,40 @@ impl<'a> Product<'a> {
         self.row_zeros.as_ref().map_or(0, |(zeros, rows)| zeros[rows.at(row)])
     }
 
-    /// The left operand's rows as bytes, and their stride. They are copied if they are patches, signed or of odd length.
-    fn left<'b>(&'b self, part: &Part, room: &'b mut Buffer) -> (&'b [u8], usize) {
+    /// The left operand's rows. They are copied if they are patches, signed or of odd length.
+    fn left<'b>(&'b self, part: &Part, may_fold: bool, room: &'b mut Buffer) -> Rows<&'b [u8]> {
         let left = self.call.operand(0);
         let (length, first) = (self.layout.depth * left.dtype.size(), self.left_rows.at(part.rows.start));
         let stored = || (&left.bytes[(first * self.blocks + part.slice) * length..], length * self.blocks);
-        if self.image.is_none() && left.dtype != DType::I8 && length.is_multiple_of(4) {
-            return stored();
-        }
-        let stride = length.next_multiple_of(4);
-        let copy = room.take::<u8>(part.rows.len() * stride);
-        if let (Some(image), Form::Convolution(convolution)) = (&self.image, self.how.form) {
-            let bytes = length / convolution.window.taps();
+        let Rows { bytes, stride, folding } = if let Some(image) = &self.image {
+            let bytes = length / image.window.taps();
             let channels = part.slice * bytes..(part.slice + 1) * bytes;
-            image.patches(part.rows.clone(), channels, |row| self.row_zero(row), copy, stride);
+            image.patches(part.rows.clone(), channels, |row| self.row_zero(row), may_fold, room)
+        } else if left.dtype != DType::I8 && length.is_multiple_of(4) {
+            return Rows { bytes: stored().0, stride: stored().1, folding: None };
         } else {
+            let stride = length.next_multiple_of(4);
+            let bytes = room.take::<u8>(part.rows.len() * stride);
             for row in 0..part.rows.len() {
-                copy[row * stride..][..length].copy_from_slice(&stored().0[row * stored().1..][..length]);
+                bytes[row * stride..][..length].copy_from_slice(&stored().0[row * stored().1..][..length]);
             }
-        }
+            Rows { bytes, stride, folding: None }
+        };
         if left.dtype == DType::I8 {
-            copy.iter_mut().for_each(|code| *code ^= 0x80);
+            bytes.iter_mut().for_each(|code| *code ^= 0x80);
         }
-        (copy, stride)
+        Rows { bytes, stride, folding }
     }
 
     fn multiply(&self, part: &Part, packed: Packed, out: MatrixMut<f32>, [left_room, room]: [&mut Buffer; 2]) {
         let (isa, dtype, height, depth) =
             (self.call.isa, self.call.operand(0).dtype, part.rows.len(), self.layout.depth);
-        let (bytes, stride) = self.left(part, left_room);
+        // Rows that are decoded or summed, or that go to AMX, must each be in one piece.
+        let may_fold = self.image.is_some()
+            && dtype != DType::E4M3
+            && (dtype == DType::F32
+                || dispatch!(isa, |simd| simd.block_height()) == 1 && self.column_zeros(part, room).is_none());
+        let Rows { bytes, stride, folding } = self.left(part, may_fold, left_room);
         let (mut zeros, mut sums, mut scales) = ([0; MOST_ROWS], [0; MOST_ROWS], [1.0; MOST_ROWS]);
         let block = if self.blocks > 1 { part.slice } else { 0 };
         if let Some((given, rows)) = &self.row_scales {
@@ -227,7 +243,7 @@ impl<'a> Product<'a> {
                 Left::Codes(codes)
             }
         };
-        gemm::multiply(isa, left, packed, columns, &epilogue, out);
+        gemm::multiply_folded(isa, (left, folding), packed, columns, &epilogue, out);
     }
 
     fn activate(&self, activation: Option<Unary>, row: &mut [f32]) {

@@ -5,9 +5,9 @@ use super::ending::{RowBytes, groups, outgrows_caches};
 use super::{Call, Output, Scratch, integer_at, matrix};
 use bytemuck::{cast_slice, cast_slice_mut};
 use qfuse_ir::fused::Ending;
-use qfuse_ir::{Affine, Code, DType, TensorView};
-use qfuse_kernels::quantize::{self, Extent, Mixing, Peaks};
-use qfuse_kernels::{Isa, Matrix, MatrixMut, Traffic, codes, group};
+use qfuse_ir::{Affine, Code, DType, ROTATION_BLOCK, TensorView};
+use qfuse_kernels::quantize::{self, Extent, Mixing, Peaks, ROTATION_GAIN};
+use qfuse_kernels::{Buffer, Isa, Matrix, MatrixMut, Traffic, codes, group};
 use std::sync::{Mutex, PoisonError};
 
 #[derive(Clone, Copy)]
@@ -133,16 +133,19 @@ pub(super) fn has_one_coding(call: &Call, dtype: DType) -> bool {
 }
 
 /// Quantizes tokens that are whole images, each with all threads.
-fn long_tokens(call: &Call, values: Matrix<f32>, results: &mut [Output]) {
-    let grid = || (Cuts::whole(1), Cuts::new(values.columns, call.team.threads(), 64));
+fn long_tokens(call: &Call, values: Matrix<f32>, mut rotated: Option<&mut [f32]>, results: &mut [Output]) {
+    let grid = || (Cuts::whole(1), Cuts::new(values.columns, call.team.threads(), ROTATION_BLOCK));
     for index in 0..values.rows {
         let (row, extent) = (values.row(index), Mutex::default());
-        call.team.blocks(&mut None::<MatrixMut<u8>>, grid(), |_, part, _, _| {
-            widen(&extent, Extent::of(call.isa, &row[part]))
+        let mut room = rotated.as_deref_mut().map(|room| MatrixMut::new(room, 1, row.len()));
+        call.team.blocks(&mut room, grid(), |_, part, room, _| match room {
+            Some(mut room) => widen(&extent, Extent::of_rotated(call.isa, &row[part], room.row(0))),
+            None => widen(&extent, Extent::of(call.isa, &row[part])),
         });
         let extent = extent.into_inner().unwrap_or_else(PoisonError::into_inner);
         let (scale, zero) = extent.token_coding(call.isa);
-        (cast_slice_mut(results[1].data())[index], results[2].data()[index]) = (scale, zero as i32 as u8);
+        let (row, gain) = rotated.as_deref().map_or((row, 1.0), |rotated| (rotated, ROTATION_GAIN));
+        (cast_slice_mut(results[1].data())[index], results[2].data()[index]) = (scale / gain, zero as i32 as u8);
         let mut codes = MatrixMut::new(&mut results[0].data()[index * row.len()..], 1, row.len());
         call.team.blocks(&mut codes, grid(), |_, part, mut codes, _| {
             quantize::part_of_token(call.isa, &row[part], (scale, zero), codes.row(0));
@@ -151,11 +154,11 @@ fn long_tokens(call: &Call, values: Matrix<f32>, results: &mut [Output]) {
 }
 
 /// An ending as an operator of its own.
-pub(super) fn alone(call: &Call, ending: Ending, results: &mut [Output]) {
+pub(super) fn alone(call: &Call, ending: Ending, results: &mut [Output], staging: &mut Buffer) {
     let (values, extent) = (matrix::<f32>(call.operand(0)), Mutex::default());
     let is_long = values.rows < call.team.threads() && call.team.tasks_for(values.columns / 4) > 1;
-    if ending == Ending::PerToken && call.operands[1].is_none() && is_long {
-        return long_tokens(call, values, results);
+    if matches!(ending, Ending::PerToken | Ending::Rotated) && call.operands[1].is_none() && is_long {
+        return long_tokens(call, values, (ending == Ending::Rotated).then(|| staging.take(values.columns)), results);
     }
     if ending == Ending::Dynamic {
         call.team.blocks(&mut None::<MatrixMut<u8>>, row_grid(call, values), |rows, _, _, _| {

@@ -3,10 +3,11 @@
 //! A step can be over in a few microseconds, less than rayon takes to hand out work. So a helper, once started, stays
 //! for the following steps and goes back to the pool, to sleep, only after a short idle time. The caller never waits for
 //! a helper that has not joined a step, so a busy machine slows a call down but cannot stall it.
+//! A thread that has to wait spends the time fetching its share of the next weights.
 
 use super::Scratch;
 use anyhow::Result;
-use qfuse_kernels::Buffer;
+use qfuse_kernels::{Buffer, memory::Errand};
 use rayon::{ThreadPool, ThreadPoolBuilder};
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
@@ -16,6 +17,8 @@ use std::time::{Duration, Instant};
 
 const LINGER: Duration = Duration::from_micros(100);
 const SPINS_BETWEEN_CHECKS: u32 = 256;
+/// What a waiting thread fetches at most, so that its cache keeps the last results too.
+const MOST_FETCHED: usize = 256 << 10;
 
 // The state counts the helpers inside a step in its low bits, and the steps so far in its high ones.
 const OPEN: u64 = 1 << 16;
@@ -57,6 +60,7 @@ struct Member {
 struct Job<'a> {
     tasks: usize,
     body: &'a (dyn Fn(usize, &mut Local) + Sync),
+    errand: Errand,
 }
 
 struct Shared {
@@ -71,11 +75,19 @@ struct Shared {
 pub(crate) struct Team {
     shared: Arc<Shared>,
     pool: Option<Arc<ThreadPool>>,
+    errand: Mutex<Errand>,
+}
+
+fn wait(errand: &mut Errand) {
+    if !errand.turn() {
+        std::hint::spin_loop();
+    }
 }
 
 impl Shared {
     /// Works through this member's own share of the tasks, whose data its cache may hold, and then through the others'.
-    fn work(&self, member: usize, job: &Job) {
+    /// Gives what the member can do next.
+    fn work(&self, member: usize, job: &Job) -> Errand {
         let members = &self.members.0;
         let mut local = members[member].local.lock().unwrap_or_else(PoisonError::into_inner);
         let outcome = catch_unwind(AssertUnwindSafe(|| {
@@ -93,22 +105,23 @@ impl Shared {
         if let Err(panic) = outcome {
             *self.panic.lock().unwrap_or_else(PoisonError::into_inner) = Some(panic);
         }
+        job.errand.part(member, members.len(), MOST_FETCHED)
     }
 
     fn help(&self, member: usize) {
-        let (mut finished, mut spins, mut idle_since) = (u64::MAX, 0u32, None);
+        let (mut finished, mut spins, mut idle_since, mut errand) = (u64::MAX, 0u32, None, Errand::default());
         loop {
             let state = self.state.load(Acquire);
             if state & OPEN != 0 && state / ONE_STEP != finished {
                 if self.state.compare_exchange_weak(state, state + 1, Acquire, Relaxed).is_ok() {
                     // SAFETY: the step was open, and its caller does not return until this helper has left it.
-                    self.work(member, unsafe { &*self.job.load(Relaxed).cast::<Job>() });
+                    errand = self.work(member, unsafe { &*self.job.load(Relaxed).cast::<Job>() });
                     self.state.fetch_sub(1, Release);
                     (finished, idle_since) = (state / ONE_STEP, None);
                 }
                 continue;
             }
-            std::hint::spin_loop();
+            wait(&mut errand);
             spins = spins.wrapping_add(1);
             if spins.is_multiple_of(SPINS_BETWEEN_CHECKS)
                 && idle_since.get_or_insert_with(Instant::now).elapsed() > LINGER
@@ -123,7 +136,12 @@ impl Team {
     pub fn new(threads: &Threads) -> Self {
         let members = Apart((0..threads.count).map(|_| Member::default()).collect());
         let shared = Shared { state: AtomicU64::new(0), job: AtomicPtr::default(), members, panic: Mutex::default() };
-        Self { shared: Arc::new(shared), pool: threads.pool.clone() }
+        Self { shared: Arc::new(shared), pool: threads.pool.clone(), errand: Mutex::default() }
+    }
+
+    /// Names the weights that come after the steps that run from now on.
+    pub fn foresee(&self, weights: Errand) {
+        *self.errand.lock().unwrap_or_else(PoisonError::into_inner) = weights;
     }
 
     pub fn threads(&self) -> usize {
@@ -137,7 +155,7 @@ impl Team {
             let mut local = members[0].local.lock().unwrap_or_else(PoisonError::into_inner);
             return (0..tasks).for_each(|task| body(task, &mut local));
         };
-        let job = Job { tasks, body };
+        let job = Job { tasks, body, errand: self.errand.lock().unwrap_or_else(PoisonError::into_inner).clone() };
         members.iter().for_each(|member| member.taken.0.store(0, Relaxed));
         shared.job.store((&raw const job).cast_mut().cast(), Relaxed);
         let before = shared.state.fetch_add(ONE_STEP + OPEN, AcqRel);
@@ -149,7 +167,7 @@ impl Team {
                 pool.spawn(move || shared.help(index));
             }
         }
-        shared.work(0, &job);
+        let mut errand = shared.work(0, &job);
         let (mut state, mut spins) = (shared.state.fetch_and(!OPEN, AcqRel), 0u32);
         while state & INSIDE != 0 {
             spins = spins.wrapping_add(1);
@@ -157,7 +175,7 @@ impl Team {
             if spins.is_multiple_of(SPINS_BETWEEN_CHECKS) {
                 std::thread::yield_now()
             } else {
-                std::hint::spin_loop()
+                wait(&mut errand)
             }
             state = shared.state.load(Acquire);
         }

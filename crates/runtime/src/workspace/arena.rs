@@ -7,7 +7,7 @@ use crate::program::{Program, Step};
 use crate::{Packer, cache::Cache, cpu, inputs, nested};
 use anyhow::{Context, Result, ensure};
 use qfuse_ir::{Op, Padding, TensorView};
-use qfuse_kernels::Buffer;
+use qfuse_kernels::{Buffer, memory::Errand};
 use std::{collections::HashMap, sync::Arc, time::Instant};
 
 pub(super) struct Arena {
@@ -73,7 +73,12 @@ impl Arena {
         }
         self.values.slots.resize_with(self.values.slots.len().max(plan.slots), Buffer::default);
         self.values.caches.resize_with(plan.caches, Cache::default);
+        let weights_of = |&index: &usize| program.weights.of(program.steps[index].node);
+        let mut coming = plan.steps.iter().filter_map(weights_of).skip(1);
         for &index in &plan.steps {
+            if weights_of(&index).is_some() {
+                run.team.foresee(Errand::new(program.isa, coming.next().unwrap_or_default()));
+            }
             let (step, start) = (&program.steps[index], times.is_some().then(Instant::now));
             let sizing = if sized { Ok(()) } else { self.values.infer(run, step) };
             sizing.and_then(|()| self.step(run, index)).with_context(|| step.origin.describe(&step.op))?;

@@ -75,7 +75,11 @@ impl Arena {
                     None
                 }
             };
+            // An input that stands for a cache is empty.
+            let past =
+                |position: usize| step.pasts[position - 1].filter(|_| role.is_none() && capacity(position).is_none());
             let call = Call {
+                pasts: [1, 2].map(|position| past(position).map(|value| self.values.view(run, value))),
                 capacity: &capacity,
                 holds_residual: step.operands.iter().flatten().any(is_result),
                 isa: run.program.isa,
