@@ -71,6 +71,28 @@ def test_a_folder_and_a_generator_of_the_same_batches_give_the_same_bytes(plante
     assert (tmp_path / "folder").read_bytes() == (tmp_path / "generator").read_bytes()
 
 
+def test_a_strided_shortcut_shares_the_codes_of_its_image_and_is_verified(save):
+    feed = {"x": RANDOM.normal(size=(1, 64, 31, 30)).astype(np.float32)}
+    weights = {
+        name: RANDOM.normal(size=(64, 64, size, size)).astype(np.float32)
+        for name, size in zip("abc", (1, 1, 3), strict=True)
+    }
+    nodes = [
+        helper.make_node("Conv", ["x", "a"], ["short"], name="shortcut", strides=[2, 2]),
+        helper.make_node("Conv", ["x", "b"], ["narrow"]),
+        helper.make_node("Conv", ["narrow", "c"], ["long"], strides=[2, 2], pads=[1, 1, 1, 1]),
+        helper.make_node("Add", ["short", "long"], ["y"]),
+    ]
+    model = save(nodes, feed, weights)
+    np.savez(model.with_name("in.npz"), **feed)
+    qfuse.compile(model, model.with_suffix(".qf"), quantize="int8", calibration=[feed])
+    kernels = [kernel.op for kernel in qfuse.report(model.with_suffix(".qf")).kernels]
+    assert sum(op.startswith("quantize") for op in kernels) == 2
+    status, found, _ = verify(model, "--min-snr=33")
+    shares = {name: layer["share"] for layer in found["layers"] for name in layer["nodes"]}
+    assert status == 0 and 0 < shares["shortcut"] < 0.01
+
+
 def test_verify_blames_nothing_for_codes_that_the_reference_has_too(save):
     feed = {"x": RANDOM.integers(-100, 100, (4, 32), np.int8)}
     nodes = [

@@ -1,3 +1,4 @@
+use itertools::iproduct;
 use qfuse::{Cpu, Decoder, Feed, Options, Quantize, Session, Tensor, compile_graph};
 use qfuse_ir::{Graph, Op};
 use qfuse_tests::{agreement, feed, graph, refusal, run};
@@ -57,6 +58,37 @@ fn threads_that_share_one_head_append_what_one_thread_does() {
     for (past, tokens) in [(3001, 1), (700, 1500), (0, 2001)] {
         let feed = [&feed(&plain, 1, tokens)[..1], &feed(&plain, 1, past)[1..]].concat();
         assert!(agreement(&run(&fused, three, &feed), &run(&plain, Cpu::default(), &feed)) > 100.0);
+    }
+}
+
+#[test]
+fn heads_that_share_keys_read_them_from_the_past_and_still_return_them() {
+    let layer = |heads: usize, past: usize| {
+        let all = past + 1;
+        graph(&format!(
+            "x = input f32[1,1,180]\n new = input f32[1,1,60]\n mask = input f32[1,{heads},1,{all}]
+            past_keys = input f32[1,3,{past},20]\n past_values = input f32[1,3,{past},20]
+            split = reshape x [1,1,9,20]\n q = transpose([0,2,1,3]) split
+            cut = reshape new [1,1,3,20]\n k = transpose([0,2,1,3]) cut\n v = tanh k
+            keys = concat(2) past_keys k\n values = concat(2) past_values v
+            k5 = reshape keys [1,3,1,{all},20]\n ke = expand k5 [1,3,3,{all},20]\n k9 = reshape ke [1,9,{all},20]
+            v5 = reshape values [1,3,1,{all},20]\n ve = expand v5 [1,3,3,{all},20]\n v9 = reshape ve [1,9,{all},20]
+            kt = transpose([0,1,3,2]) k9\n z = matmul q kt\n masked = add z mask\n p = softmax masked
+            o = matmul p v9\n merged = transpose([0,2,1,3]) o\n y = reshape merged [1,1,180]
+            output y y\n output keys keys\n output values values"
+        ))
+    };
+    // A mask for each head keeps the heads apart.
+    for (heads, past, threads) in iproduct!([1, 9], [5, 701], [1, 2, 3]) {
+        let plain = layer(heads, past);
+        let fused = compile_graph(&plain, &Options::default()).unwrap().graph;
+        assert!(
+            fused.nodes().any(
+                |node| matches!(&fused[node].op, Op::Attention(how) if how.views[1].group == 3 && how.merge_heads)
+            )
+        );
+        let (feed, cpu) = (feed(&plain, 1, 1), Cpu { threads: threads.try_into().unwrap(), ..Cpu::default() });
+        assert!(agreement(&run(&fused, cpu, &feed), &run(&plain, Cpu::default(), &feed)) > 100.0);
     }
 }
 

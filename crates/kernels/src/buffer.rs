@@ -24,7 +24,9 @@ impl Buffer {
         }
         *self = Self::default();
         if bytes < HUGE_PAGE / 2 {
-            self.small = vec![CacheLine::zeroed(); bytes.div_ceil(64).next_power_of_two()];
+            // Sizes rise by at least an eighth, so a tensor that keeps growing seldom moves.
+            let lines = bytes.div_ceil(64);
+            self.small = vec![CacheLine::zeroed(); lines.next_multiple_of(lines.next_power_of_two().div_ceil(8))];
         } else {
             let map = MmapMut::map_anon(bytes.checked_next_multiple_of(HUGE_PAGE).ok_or(io::ErrorKind::OutOfMemory)?)?;
             // Only a hint: kernels without huge pages refuse it.

@@ -110,7 +110,16 @@ impl<T: Storage> Finisher<'_, T> {
             // SAFETY: the kernel writes this row once and never reads it.
             T::store(unsafe { at.through(streams) }, rounded, result);
         }
-        let mut result = T::round(result);
+        self.store_rounded(at, T::round(result), peak);
+    }
+
+    #[inline(always)]
+    fn store_rounded<S: Simd, const N: usize>(
+        &mut self,
+        at: Span<S, N>,
+        mut result: Vector<S, N>,
+        peak: &mut Vector<S>,
+    ) {
         if let Some(smoothing) = self.smoothing {
             result = result * at.load(smoothing);
         }
@@ -136,7 +145,9 @@ impl Norm {
         dispatch!(isa, |simd| {
             let streams = Streams::new(simd, traffic.streams);
             let is_copy = self.kind == NormKind::Identity && terms.len() == 1 && sum.is_none();
-            if self.kind == NormKind::SiluMul || is_copy && branches[0].peaks.is_some() && self.terms == self.rounding {
+            let is_bare =
+                matches!(branches[0], Branch { weight: None, shift: None, rounded: None, peaks: Some(_), .. });
+            if self.kind == NormKind::SiluMul || is_copy && is_bare && self.terms == self.rounding {
                 let branch = &mut branches[0];
                 return with_storage!(self.terms, |T| outline!(
                     simd,
@@ -298,17 +309,33 @@ fn gate_or_copy<S: Simd, T: Storage>(
     streams: &Streams<S>,
 ) {
     let (width, mut peaks) = (branch.out.columns(), Partials::new(simd, 0f32));
-    let mut fetch = traffic.over(rows.len() * width);
+    let mut fetch = traffic.over(rows.len() * width * if is_gate { 2 } else { 1 });
     for (row, bytes) in rows.iter().enumerate() {
         let (first, second) = cast_slice::<u8, T>(bytes).split_at(width);
-        let (mut finisher, mut peak) = (branch.finisher::<T>(row, 0..width), peaks[row]);
-        sweep!(simd, width, |at| {
-            fetch.during(simd, at);
-            let values = T::load(at, first);
-            let result =
-                if is_gate { T::round(values.silu()) * T::load(at, second) } else { finisher.scaled(at, values) };
-            finisher.store(at, result, &mut peak, streams);
-        });
+        let mut peak = peaks[row];
+        if is_gate {
+            // As one chain, the steps are too many for the processor to overlap those of neighbouring values.
+            for start in (0..width).step_by(MOST_COLUMNS) {
+                let columns = start..width.min(start + MOST_COLUMNS);
+                let (first, second) = (&first[columns.clone()], &second[columns.clone()]);
+                let mut finisher = branch.finisher::<T>(row, columns);
+                sweep!(simd, first.len(), |at| {
+                    fetch.during(simd, at);
+                    at.store(finisher.out, T::load(at, first).logistic_divisor());
+                });
+                sweep!(simd, first.len(), |at| {
+                    fetch.during(simd, at);
+                    let gate = T::round(T::load(at, first) / at.load_or(finisher.out, 1.0));
+                    finisher.store(at, gate * T::load(at, second), &mut peak, streams);
+                });
+            }
+        } else {
+            let mut finisher = branch.finisher::<T>(row, 0..width);
+            sweep!(simd, width, |at| {
+                fetch.during(simd, at);
+                finisher.store_rounded(at, T::load(at, first), &mut peak);
+            });
+        }
         peaks[row] = peak;
     }
     report(branch, &peaks);

@@ -83,7 +83,7 @@ impl<S: Simd, const N: usize> Vector<S, N> {
 
     /// `1 + exp(-x)`. It needs no subnormals, and a last factor of 4 reaches infinity.
     #[inline(always)]
-    fn logistic_divisor(self) -> Self {
+    pub fn logistic_divisor(self) -> Self {
         let (factor, whole) = self.at_least(-89.5).at_most(30.0).exp_parts(-1.0);
         factor.scale(Self::splat(self.simd(), -2f32) - whole).mul_add(4.0, 1.0)
     }

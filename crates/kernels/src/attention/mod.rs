@@ -2,7 +2,7 @@
 //!
 //! Every variant is one tiled algorithm (`tiled`). The variants differ in how their operands are made ready for it:
 //! `given` applies static scales and `blocks` scales by block. Its sums are arranged otherwise for int8 (`lanes`) and
-//! for one query (`single`). [`packed`] takes whole batches that are coded already.
+//! for one token (`single`). [`packed`] takes whole batches that are coded already.
 
 mod ahead;
 mod blocks;
@@ -60,6 +60,9 @@ pub struct Head<'a> {
     pub values: Matrix<'a, f32>,
     /// Copies of the first keys and values, one row each, which a single query reads in their place.
     pub pasts: [Option<Matrix<'a, f32>>; 2],
+    /// Whether the queries are heads of one token, with one row of the mask for all. They are then computed all at once,
+    /// each as if it were a single query. Only for float and int8 products.
+    pub is_one_token: bool,
     /// One row a query and one column a key.
     pub mask: Option<Plane<'a>>,
     /// Whether the last head that used the scratch had this very mask, sizes and products, which spares reading it.
@@ -97,6 +100,7 @@ impl<'a> Head<'a> {
             keys,
             values,
             pasts: [None; 2],
+            is_one_token: false,
             mask: None,
             repeats_mask: false,
             scale,
@@ -122,14 +126,17 @@ impl<'a> Head<'a> {
                 blocks::prepare(isa, operands, format, p_scale.0, &mut scratch.operands)
             }
         };
-        let ([queries, keys, values], Self { pasts, mask, repeats_mask, scale, bend, zero_undefined_rows, .. }) =
-            (operands, *self);
+        let (
+            [queries, keys, values],
+            Self { pasts, is_one_token, mask, repeats_mask, scale, bend, zero_undefined_rows, .. },
+        ) = (operands, *self);
         let hiding_gap = self.products.hiding_gap();
         Tiled {
             queries,
             keys,
             values,
             pasts,
+            is_one_token,
             mask,
             repeats_mask,
             hiding_gap,

@@ -217,6 +217,7 @@ impl<'a> Attention<'a> {
             let (hiding_gap, scale) = (Products::Float.hiding_gap(), self.scale);
             let tiled = Tiled {
                 pasts: [None; 2],
+                is_one_token: false,
                 queries,
                 keys,
                 values,

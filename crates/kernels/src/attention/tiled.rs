@@ -68,6 +68,7 @@ pub(super) struct Tiled<'a> {
     pub values: Matrix<'a, f32>,
     pub pasts: [Option<Matrix<'a, f32>>; 2],
     pub mask: Option<Plane<'a>>,
+    pub is_one_token: bool,
     pub repeats_mask: bool,
     pub hiding_gap: f32,
     pub scale: f32,
@@ -150,8 +151,8 @@ impl Tiled<'_> {
         if self.values.rows == 0 {
             return (0..out.rows()).for_each(|row| out.row(row).fill(0.0));
         }
-        if self.queries.rows == 1 && !matches!(self.scheme, Scheme::Coded(_)) {
-            return dispatch!(isa, |simd| self.single_query(simd, isa, out.row(0), scratch));
+        if (self.queries.rows == 1 || self.is_one_token) && !matches!(self.scheme, Scheme::Coded(_)) {
+            return dispatch!(isa, |simd| self.single_token(simd, isa, out, scratch));
         }
         dispatch!(isa, |simd| self.run_with(simd, isa, queries, out, scratch))
     }

@@ -10,7 +10,7 @@ pub(super) const LINE_CELLS: usize = LINE_BYTES / 4;
 /// A turn of the loop finds each row's address, and that work competes with the products for the same ports.
 /// Only the large tiles, which do most of the work, are worth the longer code.
 const fn steps_a_turn<S: Simd>(rows: usize, strips: usize) -> usize {
-    if 2 * rows * strips >= S::REGISTERS && S::LANES >= 8 { 4 } else { 1 }
+    if 16 * rows * strips >= 7 * S::REGISTERS && S::LANES >= 8 { 4 } else { 1 }
 }
 
 impl Panel {

@@ -101,6 +101,32 @@ fn float_and_int8_follow_the_definition() {
 }
 
 #[test]
+fn heads_of_one_token_read_the_past_in_place_of_the_first_keys_and_values() {
+    on_every_isa(|isa, random| {
+        for sizes @ [heads, keys, depth, width] in SHAPES {
+            let case = Case::new(random, sizes, 1);
+            let ([q, k, v], past) = (&case.operands, keys * 2 / 3);
+            let [spoiled_keys, spoiled_values] =
+                [(k, depth), (v, width)].map(|(all, row)| [&vec![f32::NAN; past * row], &all[past * row..]].concat());
+            let head = Head {
+                pasts: [Some(Matrix::new(k, past, depth)), Some(Matrix::new(v, past, width))],
+                is_one_token: true,
+                mask: Some(Plane { values: &case.mask, row_stride: 0, column_stride: 1 }),
+                scale: SCALE,
+                ..Head::new(
+                    Matrix::new(q, heads, depth),
+                    Matrix::new(&spoiled_keys, keys, depth),
+                    Matrix::new(&spoiled_values, keys, width),
+                )
+            };
+            let mut out = vec![7.0; heads * width];
+            head.attend(isa, 0..heads, MatrixMut::new(&mut out, heads, width), &mut Scratch::default());
+            assert_close(&out, &case.reference(|_, _, x| x), 2e-6, (isa, sizes));
+        }
+    });
+}
+
+#[test]
 fn a_mask_counts_from_its_first_entry_that_is_not_zero() {
     on_every_isa(|isa, random| {
         for (untouched, hides_zeros) in iproduct!([0, 15, 16, 40, 64], [false, true]) {

@@ -1,6 +1,9 @@
 use crate::{assert_close, floats, on_every_isa};
+use bytemuck::cast_slice;
 use itertools::{Itertools, iproduct};
-use qfuse_kernels::gemm::{Cell, Epilogue, Layout, Left, Nibbles, Packed, centred_sum, multiply};
+use qfuse_kernels::gemm::{
+    Cell, Epilogue, Folding, Layout, Left, Nibbles, Packed, centred_sum, multiply, multiply_folded,
+};
 use qfuse_kernels::{Buffer, Isa, Matrix, MatrixMut};
 
 const COLUMNS: [usize; 7] = [1, 9, 16, 33, 48, 64, 115];
@@ -22,6 +25,39 @@ fn float_products_with_an_epilogue() {
                 sum * f64::from(row_scales[r]) + f64::from(bias[c])
             });
             assert_close(&out, &wanted.collect_vec(), 3e-4, (isa, rows, depth, columns));
+        }
+    });
+}
+
+#[test]
+fn folded_rows_give_what_their_copies_do() {
+    on_every_isa(|isa, random| {
+        let shapes = iproduct!([Cell::Float, Cell::Bytes], [1, 3], [1, 7, 19], [1, 3], [1, 6, 300, 801]);
+        for (cell, lines, line_rows, runs, run_cells) in shapes {
+            let (rows, run, columns) = (lines * line_rows, 4 * run_cells, 50);
+            let (run_stride, depth) = (run + 8 * line_rows, runs * run_cells * cell as usize);
+            let folding = Folding { line_rows, line_stride: runs * run_stride + 4, runs, run_stride };
+            let image = floats(random, lines * folding.line_stride / 4);
+            let starts = iproduct!(0..lines, 0..line_rows, 0..runs)
+                .map(|(line, row, run)| (line * folding.line_stride + 8 * row + run * run_stride) / 4);
+            let copy = starts.flat_map(|start| &image[start..][..run_cells]).copied().collect_vec();
+            let (layout, weights) = (Layout::new(isa, cell, depth, columns), floats(random, depth * columns));
+            let mut cells = vec![0; layout.cells()];
+            match cell {
+                Cell::Float => layout.pack_floats(isa, Matrix::new(&weights, depth, columns), &mut cells),
+                _ => layout.pack_codes(isa, Matrix::new(cast_slice(&weights), depth, columns), true, &mut cells),
+            }
+            let product = |words: &[f32], stride: usize, folding: Option<Folding>| {
+                let left = match cell {
+                    Cell::Float => Left::Floats(Matrix::strided(words, rows, depth, stride / 4)),
+                    _ => Left::Codes(Matrix::strided(cast_slice(words), rows, depth, stride)),
+                };
+                let (mut out, packed) = (vec![f32::NAN; rows * columns], Packed { layout, cells: &cells });
+                let matrix = MatrixMut::new(&mut out, rows, columns);
+                multiply_folded(isa, (left, folding), packed, 0..columns, &Epilogue::default(), matrix);
+                out
+            };
+            assert!(product(&image, 8, Some(folding)) == product(&copy, runs * run, None), "{isa} {folding:?}");
         }
     });
 }

@@ -301,3 +301,14 @@ fn given_codings_round_halves_to_even_before_the_zero_point() {
         assert_eq!(codes.map(|code| code as i8), [-1, 1, -1, -3, 127, -128]);
     });
 }
+
+#[test]
+fn a_copy_past_the_caches_is_whole_at_any_alignment() {
+    on_every_isa(|isa, random| {
+        for (length, skipped) in itertools::iproduct!([0, 1, 17, 512, 1500], [0, 1, 9]) {
+            let (source, mut target) = (floats(random, length), vec![7.0; length + 10]);
+            qfuse_kernels::memory::copy_past_caches(isa, &source, &mut target[skipped..][..length]);
+            assert_eq!(target, [vec![7.0; skipped], source, vec![7.0; 10 - skipped]].concat(), "{isa}");
+        }
+    });
+}

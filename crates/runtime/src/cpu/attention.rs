@@ -47,6 +47,28 @@ struct Heads<'a> {
     number: u64,
 }
 
+/// Whether the heads of a group are computed together.
+fn takes_groups(how: &Attention, call: &Call, queries: &Operand) -> bool {
+    let is_plain = matches!(how.products, Products::Float | Products::Int8) && call.spans.is_none();
+    is_plain && queries.tokens() == 1 && how.merge_heads && how.views[1].group > 1
+}
+
+impl Heads<'_> {
+    /// How many of `most` heads from `first` on differ only in their queries, and how far apart those are.
+    fn sharers(&self, first: usize, most: usize) -> (usize, usize) {
+        let [queries, keys, values] = &self.operands;
+        if most < 2 || !takes_groups(self.how, self.call, queries) {
+            return (1, 0);
+        }
+        let query = |offset: usize| queries.heads.at(first + offset) - queries.heads.at(first);
+        let shared = |offset: usize| {
+            [Some(keys), Some(values), self.mask.as_ref()].map(|part| Some(part?.heads.at(first + offset)))
+        };
+        let shares = |&offset: &usize| shared(offset) == shared(0) && query(offset) == offset * query(1);
+        (1 + (1..most).take_while(shares).count(), query(1))
+    }
+}
+
 impl<'a> Producer for Heads<'a> {
     fn block(&self, rows: Range<usize>, columns: Range<usize>, mut out: MatrixMut<f32>, scratch: &mut super::Scratch) {
         let ([queries, keys, values], scratch) = (&self.operands, &mut scratch.attention);
@@ -66,8 +88,10 @@ impl<'a> Producer for Heads<'a> {
         // The mask is whole.
         let [skipped_queries, skipped_keys] =
             [query_spans, spans].map(|spans| spans.map_or(0, |spans| spans.kept[sequence].start));
-        for column in columns.clone().step_by(width) {
+        let mut column = columns.start;
+        while column < columns.end {
             let index = sequence * self.merged + column / width;
+            let (count, stride) = self.sharers(index, (columns.end - column) / width);
             let scale = |part: usize| {
                 self.scales[part]
                     .as_ref()
@@ -90,7 +114,11 @@ impl<'a> Producer for Heads<'a> {
                 }
             });
             let head = Head {
-                queries: own(queries.matrix(index, 0), query_spans),
+                queries: match count {
+                    1 => own(queries.matrix(index, 0), query_spans),
+                    _ => Matrix::strided(queries.start(index), count, queries.sizes[1], stride),
+                },
+                is_one_token: count > 1,
                 keys: if keys.strides[0] == 1 {
                     Keys::Rows(own(keys.matrix(index, 1), spans))
                 } else {
@@ -110,8 +138,14 @@ impl<'a> Producer for Heads<'a> {
                 let next = [(queries, 0, query_spans), (keys, 1, spans), (values, 0, spans)];
                 scratch.kernel.foresee(next.map(|(operand, axis, spans)| own(operand.matrix(index + 1, axis), spans)));
             }
-            let out = out.block(0..rows.len(), column - columns.start..column - columns.start + width);
-            head.attend(self.call.isa, first..first + rows.len(), out, &mut scratch.kernel);
+            let mut out = out.block(0..rows.len(), column - columns.start..column - columns.start + count * width);
+            match count {
+                1 => head.attend(self.call.isa, first..first + rows.len(), out, &mut scratch.kernel),
+                _ => {
+                    head.attend(self.call.isa, 0..count, MatrixMut::new(out.row(0), count, width), &mut scratch.kernel)
+                }
+            }
+            column += count * width;
         }
     }
 }
@@ -142,6 +176,11 @@ pub(super) fn attend(how: &Attention, call: &Call, results: &mut [Output], stagi
     let (tasks, threads) = (call.team.tasks_for(per_head.saturating_mul(sequences * merged)), call.team.threads());
     let (row_parts, column_parts) = if tasks == 1 || sequences >= SEQUENCES_TO_OWN * threads {
         (1, 1)
+    } else if takes_groups(how, call, &operands[0]) {
+        // Whole groups, unless they are too few to come out even.
+        let groups = merged / how.views[1].group;
+        let is_even = sequences * groups >= SEQUENCES_TO_OWN * threads || (sequences * groups).is_multiple_of(threads);
+        (1, if is_even { groups } else { threads })
     } else {
         let per_sequence = tasks.div_ceil(sequences.max(1));
         let groups = (per_sequence..merged).find(|groups| merged.is_multiple_of(*groups)).unwrap_or(merged).max(1);

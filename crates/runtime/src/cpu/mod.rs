@@ -14,6 +14,7 @@ mod product;
 mod quantizer;
 mod strided;
 mod team;
+mod tiling;
 mod weights;
 mod window;
 mod work;

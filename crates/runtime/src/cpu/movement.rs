@@ -1,6 +1,6 @@
 //! Operators that only move elements.
 
-use super::strided::{Run, Strided, strides_of};
+use super::strided::{Strided, strides_of};
 use super::{Call, Output, integer_at};
 use anyhow::{Result, bail};
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
@@ -9,23 +9,17 @@ use qfuse_ir::{Dim, TensorView};
 
 const BYTES_PER_CYCLE: usize = 16;
 
-#[inline(always)]
-fn copy_run<T: Pod>(source: &[u8], Run { positions, first, stride }: Run, out: &mut [u8]) {
-    let (source, out): (&[T], &mut [T]) = (cast_slice(source), &mut cast_slice_mut(out)[positions]);
-    match stride {
-        0 => out.fill(source[first]),
-        1 => out.copy_from_slice(&source[first..first + out.len()]),
-        _ => (0..out.len()).for_each(|index| out[index] = source[first.wrapping_add_signed(index as isize * stride)]),
-    }
+fn copy_as<T: Pod>(source: &[u8], from: &Strided, first: usize, out: &mut [u8]) {
+    from.gather::<T, T>(cast_slice(source), first, cast_slice_mut(out), |value| value);
 }
 
 fn copy(call: &Call, from: &Strided, out: &mut Output) {
     let (source, size, out) = (call.operand(0).bytes, out.dtype.size(), out.data());
     call.team.stretches(out, size, out.len() / BYTES_PER_CYCLE, |range, out, _| match size {
-        1 => from.runs(range, |run| copy_run::<u8>(source, run, out)),
-        2 => from.runs(range, |run| copy_run::<u16>(source, run, out)),
-        4 => from.runs(range, |run| copy_run::<u32>(source, run, out)),
-        _ => from.runs(range, |run| copy_run::<u64>(source, run, out)),
+        1 => copy_as::<u8>(source, from, range.start, out),
+        2 => copy_as::<u16>(source, from, range.start, out),
+        4 => copy_as::<u32>(source, from, range.start, out),
+        _ => copy_as::<u64>(source, from, range.start, out),
     });
 }
 

@@ -200,9 +200,13 @@ impl<'a> Rows<'a> {
         scratch: &mut Scratch,
     ) {
         let (count, width, mut peaks) = (rows.len(), self.width, [[0.0; group::MOST_ROWS]; 2]);
-        // The passes ask for the next rows in proportion to their time. A gate or a plain copy is a single pass.
-        let is_single = self.terms.len() == 1 && matches!(self.how.kind, NormKind::SiluMul | NormKind::Identity);
-        let (ahead, norm_time) = (self.next(&rows), 3 * if is_single { 1 } else { 1 + vectors.len() });
+        // The passes ask for the next rows in proportion to their time.
+        let norm_time = match self.how.kind {
+            NormKind::SiluMul => 8,
+            NormKind::Identity if self.terms.len() == 1 => 3,
+            _ => 3 * (1 + vectors.len()),
+        };
+        let ahead = self.next(&rows);
         let traffic = Traffic::new(&ahead, self.streams).split(norm_time, norm_time + 2 * vectors.len());
         if width > 0 {
             let parts = vectors.iter().zip(floats.chunks_exact_mut(count * width)).zip(&mut peaks);

@@ -1,32 +1,24 @@
 //! Matrix products and convolutions, plain or as a `Linear`, all on one GEMM.
 
-use super::cuts::Cuts;
 use super::ending::{Producer, produce};
 use super::patches::Rows;
-use super::strided::Strided;
+use super::strided::{Strided, strides_of};
+use super::tiling::Tiling;
 use super::weights::{layout_of, pack};
 use super::window::Image;
 use super::{Call, Output, matrix, rows_of};
 use anyhow::Result;
-use bytemuck::cast_slice;
+use bytemuck::{cast_slice, cast_slice_mut};
 use qfuse_ir::fused::{Ending, Form, Linear};
 use qfuse_ir::{Affine, Binary, DType, Op, TensorView, Type, Unary};
 use qfuse_kernels::elementwise::{Domain, coarse_unary};
-use qfuse_kernels::gemm::{
-    self, COLUMN_GRAIN, Epilogue, FLOAT_DEPTH_BLOCK, Layout, Left, Nibbles, Packed, ROW_GRAIN, centred_sum,
-};
+use qfuse_kernels::gemm::{self, Epilogue, FLOAT_DEPTH_BLOCK, Layout, Left, Nibbles, Packed, centred_sum};
 use qfuse_kernels::{Buffer, Matrix, MatrixMut, codes};
 use qfuse_simd::{Simd, dispatch};
 use std::ops::Range;
 
 /// The position of a linear layer's residual among its operands.
 pub(crate) const RESIDUAL: usize = 3;
-/// The most rows in a task. Its left operand and a panel of weights then share the second-level cache.
-const MOST_ROWS: usize = 128;
-/// A thread needs this many rows to itself before reading all the weights alone is cheaper than sharing rows.
-const ROWS_TO_OWN: usize = 48;
-/// The most bytes of floats that a task should hold for its ending, or come back to for each block of the weights.
-const MOST_HELD_BYTES: usize = 400 << 10;
 /// A result with more than this for each thread has left its second-level cache since the memory was last used.
 const COLD_BYTES: usize = 512 << 10;
 
@@ -34,6 +26,8 @@ const COLD_BYTES: usize = 512 << 10;
 pub(super) struct Scratch {
     packed: Buffer,
     left: Buffer,
+    /// The zero point, sum and scale of each row.
+    codings: Buffer,
     /// Zero points, decoded rows or widened weights.
     other: Buffer,
 }
@@ -107,42 +101,17 @@ impl<'a> Product<'a> {
     }
 
     fn run(&self, results: &mut [Output], staging: &mut Buffer) -> Result<()> {
-        let (team, layout, ending) = (self.call.team, self.layout, self.how.ending);
-        let (rows, batches) = (self.batch_rows, rows_of(results[0].shape).0 / self.batch_rows.max(1));
-        // Reading the weights costs about as much as eight rows do.
-        let tasks = team.tasks_for((layout.cells() * self.blocks).saturating_mul(rows.max(ROW_GRAIN) * batches) / 32);
-        let held =
-            if ending.is_some() || self.blocks > 1 { MOST_HELD_BYTES / (4 * layout.columns).max(1) } else { MOST_ROWS };
-        // Patches are held too.
-        let held = if self.image.is_some() {
-            held.min(MOST_HELD_BYTES / (layout.depth * self.call.operand(0).dtype.size()).max(1))
-        } else {
-            held
+        let tiling = Tiling {
+            layout: self.layout,
+            batches: rows_of(results[0].shape).0 / self.batch_rows.max(1),
+            rows: self.batch_rows,
+            blocks: self.blocks,
+            is_prepacked: self.call.weights.is_some(),
+            has_ending: self.how.ending.is_some(),
+            patch_bytes: self.image.as_ref().map(|_| self.layout.depth * self.call.operand(0).dtype.size()),
+            line: self.image.as_ref().and_then(Image::line),
         };
-        let (row_parts, column_parts) = if tasks == 1 || batches >= team.threads() {
-            (rows.div_ceil(MOST_ROWS), 1)
-        } else if rows >= ROWS_TO_OWN * team.threads() {
-            (rows.div_ceil(held.clamp(4 * ROW_GRAIN, MOST_ROWS)).next_multiple_of(team.threads()), 1)
-        } else if self.call.weights.is_none() {
-            (tasks.min(team.threads()).max(rows.div_ceil(MOST_ROWS)), 1)
-        } else {
-            // Each task would gather the same patches again.
-            (rows.div_ceil(MOST_ROWS), if self.image.is_some() { tasks.min(team.threads()) } else { tasks })
-        };
-        let grid = (self.row_cuts(row_parts).repeated(batches), Cuts::new(layout.columns, column_parts, COLUMN_GRAIN));
-        produce(self.call, self, grid, ending, results, staging)
-    }
-
-    /// About `parts` parts, which have no more rows than [`MOST_ROWS`] if equal ones would not.
-    fn row_cuts(&self, parts: usize) -> Cuts {
-        let (rows, threads) = (self.batch_rows, self.call.team.threads());
-        let Some(line) = self.image.as_ref().and_then(Image::line) else { return Cuts::new(rows, parts, ROW_GRAIN) };
-        let (lines, most) = (rows / line, rows.div_ceil(parts.max(1)).next_multiple_of(ROW_GRAIN));
-        if line > most {
-            return Cuts::new(line, line.div_ceil(most), ROW_GRAIN).repeated(lines);
-        }
-        let fewest = lines.div_ceil(MOST_ROWS / line);
-        Cuts::new(rows, if fewest > parts { fewest.next_multiple_of(threads) } else { parts }, line)
+        produce(self.call, self, tiling.grid(self.call.team), self.how.ending, results, staging)
     }
 
     /// The zero points of one matrix's columns as the packed, signed codes see them, unless they are all zero.
@@ -191,7 +160,7 @@ impl<'a> Product<'a> {
         Rows { bytes, stride, folding }
     }
 
-    fn multiply(&self, part: &Part, packed: Packed, out: MatrixMut<f32>, [left_room, room]: [&mut Buffer; 2]) {
+    fn multiply(&self, part: &Part, packed: Packed, out: MatrixMut<f32>, [left_room, codings, room]: [&mut Buffer; 3]) {
         let (isa, dtype, height, depth) =
             (self.call.isa, self.call.operand(0).dtype, part.rows.len(), self.layout.depth);
         // Rows that are decoded or summed, or that go to AMX, must each be in one piece.
@@ -200,16 +169,16 @@ impl<'a> Product<'a> {
             && (dtype == DType::F32
                 || dispatch!(isa, |simd| simd.block_height()) == 1 && self.column_zeros(part, room).is_none());
         let Rows { bytes, stride, folding } = self.left(part, may_fold, left_room);
-        let (mut zeros, mut sums, mut scales) = ([0; MOST_ROWS], [0; MOST_ROWS], [1.0; MOST_ROWS]);
+        let (zeros, rest) = codings.take::<i32>(3 * height).split_at_mut(height);
+        let (sums, scales) = rest.split_at_mut(height);
+        let scales: &mut [f32] = cast_slice_mut(scales);
         let block = if self.blocks > 1 { part.slice } else { 0 };
-        if let Some((given, rows)) = &self.row_scales {
-            scales
-                .iter_mut()
-                .zip(part.rows.clone())
-                .for_each(|(scale, row)| *scale = given[rows.at(row) * self.blocks + block]);
+        match &self.row_scales {
+            Some((given, rows)) => rows.gather(&given[block..], part.rows.start, scales, |scale| scale),
+            None => scales.fill(1.0),
         }
         let mut epilogue = Epilogue {
-            row_scales: (dtype != DType::F32).then_some(&scales),
+            row_scales: (dtype != DType::F32).then_some(scales),
             column_scales: self.epilogue.column_scales.map(|scales| &scales[block * self.layout.columns..]),
             bias: self.epilogue.bias.filter(|_| block == 0),
             accumulate: self.epilogue.accumulate || block > 0,
@@ -227,18 +196,18 @@ impl<'a> Product<'a> {
             }
             _ => {
                 let flip = if dtype == DType::I8 { 0x80 } else { 0 };
-                zeros
-                    .iter_mut()
-                    .zip(part.rows.clone())
-                    .for_each(|(zero, row)| *zero = (self.row_zero(row) ^ flip).into());
-                epilogue.row_zeros = Some(&zeros);
+                match &self.row_zeros {
+                    Some((given, rows)) => rows.gather(given, part.rows.start, zeros, |zero| (zero ^ flip).into()),
+                    None => zeros.fill(flip.into()),
+                }
+                epilogue.row_zeros = Some(zeros);
                 if self.how.form == Form::Nibbles {
                     return Nibbles { layout: self.layout, cells: packed.cells }
                         .multiply(isa, codes, columns, &epilogue, out, room);
                 }
                 if let Some(column_zeros) = self.column_zeros(part, room) {
                     (0..height).for_each(|row| sums[row] = centred_sum(codes.row(row), zeros[row]));
-                    epilogue.column_zeros = Some((column_zeros, &sums));
+                    epilogue.column_zeros = Some((column_zeros, sums));
                 }
                 Left::Codes(codes)
             }
@@ -257,7 +226,7 @@ impl<'a> Product<'a> {
 
 impl Producer for Product<'_> {
     fn block(&self, rows: Range<usize>, columns: Range<usize>, mut out: MatrixMut<f32>, scratch: &mut super::Scratch) {
-        let (layout, Scratch { packed, left, other }) = (self.layout, &mut scratch.product);
+        let (layout, Scratch { packed, left, codings, other }) = (self.layout, &mut scratch.product);
         let group_width = if let Form::Convolution(convolution) = self.how.form {
             layout.columns / convolution.groups
         } else {
@@ -282,7 +251,7 @@ impl Producer for Product<'_> {
                     &Part { rows: rows.clone(), columns: own, matrix, slice: group + block },
                     packed,
                     out,
-                    [left, other],
+                    [left, codings, other],
                 );
             }
         }
@@ -321,7 +290,9 @@ pub(super) fn plain(form: Form, call: &Call, results: &mut [Output], staging: &m
 
 pub(super) fn linear(how: &Linear, call: &Call, results: &mut [Output], staging: &mut Buffer) -> Result<()> {
     let (shape, scale_axes) = (results[0].shape, if how.form == Form::Blocks { 2 } else { 1 });
-    let per_row = |scales: TensorView| Strided::broadcast(all_but(scales.shape, scale_axes), all_but(shape, 1));
+    let per_row = |scales: TensorView| {
+        Strided::spread(0, all_but(scales.shape, scale_axes), &strides_of(scales.shape), all_but(shape, 1))
+    };
     let mut epilogue = Epilogue { column_scales: call.floats(6), bias: call.floats(2), ..Epilogue::default() };
     let floats = results[0].bytes.as_ref().map_or(0, |bytes| bytes.len());
     epilogue.is_cold = floats > call.team.threads() * COLD_BYTES;

@@ -62,6 +62,20 @@ impl Strided {
         (element + position as isize * self.axes[self.axes.len() - 1].1) as usize
     }
 
+    /// The elements from the position `first` on, as many as `out` takes.
+    #[inline]
+    pub fn gather<T: Copy, U: Copy>(&self, source: &[T], first: usize, out: &mut [U], convert: impl Fn(T) -> U) {
+        self.runs(first..first + out.len(), |Run { positions, first, stride }| {
+            let out = &mut out[positions];
+            match stride {
+                0 => out.fill(convert(source[first])),
+                1 => source[first..][..out.len()].iter().zip(out).for_each(|(&value, out)| *out = convert(value)),
+                _ => (0..out.len())
+                    .for_each(|index| out[index] = convert(source[first.wrapping_add_signed(index as isize * stride)])),
+            }
+        });
+    }
+
     #[inline]
     pub fn runs(&self, range: Range<usize>, mut visit: impl FnMut(Run)) {
         let (size, stride) = self.axes[0];
