@@ -4,6 +4,7 @@ import subprocess
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 import qfuse
 from onnx import helper
@@ -91,6 +92,19 @@ def test_a_strided_shortcut_shares_the_codes_of_its_image_and_is_verified(save):
     status, found, _ = verify(model, "--min-snr=33")
     shares = {name: layer["share"] for layer in found["layers"] for name in layer["nodes"]}
     assert status == 0 and 0 < shares["shortcut"] < 0.01
+
+
+def test_no_output_replaces_the_external_data_of_a_model(planted):
+    onnx.save(onnx.load(planted), planted, save_as_external_data=True, location="weights", size_threshold=0)
+    data, inputs = planted.with_name("weights"), planted.with_name("in.npz")
+    before = data.read_bytes()
+    np.savez(inputs, **batch(1))
+    with pytest.raises(qfuse.Error, match="weights is also an input"):
+        qfuse.compile(planted, data)
+    for command in (["compile"], ["report"], ["run", "-i", inputs]):
+        done = subprocess.run([COMMAND, *command, planted, "-o", data], capture_output=True, text=True, check=False)
+        assert done.returncode == 1 and "weights is also an input" in done.stderr
+    assert data.read_bytes() == before
 
 
 def test_verify_blames_nothing_for_codes_that_the_reference_has_too(save):

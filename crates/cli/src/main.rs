@@ -126,7 +126,7 @@ fn execute(command: Command) -> Result<()> {
     match &command {
         Command::Compile { source, output, executable } => compile(source, options, output, *executable),
         Command::Run { source, arguments } => {
-            arguments.output.iter().try_for_each(|output| options.refuse_overwriting(output, &[]))?;
+            arguments.output.iter().try_for_each(|output| options.refuse_overwriting(output, &[&source.model]))?;
             arguments.run(&source.model, options.into(), || load(source))
         }
         Command::Serve { source, arguments } => arguments.serve(load(source)?, options.into()),

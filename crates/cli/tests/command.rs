@@ -107,7 +107,9 @@ fn refusals_name_their_cause_and_lose_nothing() {
     let folder = folder(256);
     let model = fs::read(folder.path().join("model.onnx")).unwrap();
     fs::write(folder.path().join("cut.onnx"), &model[..model.len() / 2]).unwrap();
-    fs::write(folder.path().join("old"), "kept").unwrap();
+    for name in ["old", "config.json", "graph.nnef"] {
+        fs::write(folder.path().join(name), "kept").unwrap();
+    }
     for (arguments, status, message) in [
         ("report missing.onnx", 1, "missing.onnx: No such file"),
         ("compile cut.onnx -o old", 1, "cut.onnx: it is truncated"),
@@ -120,6 +122,8 @@ fn refusals_name_their_cause_and_lose_nothing() {
         ("report model.onnx -i in.npz -o in.npz", 1, "in.npz is also an input"),
         ("run model.onnx -i . -o in.npz", 1, "in.npz is also an input"),
         ("run model.onnx --tokenizer old --text x -o old", 1, "old is also an input"),
+        ("report model.onnx --tokenizer . -o config.json", 1, "config.json is also an input"),
+        ("report . -o graph.nnef", 1, "graph.nnef is also an input"),
         ("report model.onnx -i in.npz -o old", 1, "index 256"),
         ("bench model.onnx --chart old", 1, "old must end in .svg"),
         ("diff model.onnx cut.onnx", 1, "cut.onnx: it is truncated"),

@@ -9,6 +9,7 @@ use tokenizers::PaddingDirection;
 
 /// `transformers` writes 1e30 for a tokenizer that has no limit.
 const NO_LIMIT: u64 = 1 << 31;
+const SETTINGS: [&str; 3] = ["config.json", "tokenizer_config.json", "sentence_bert_config.json"];
 
 #[derive(Clone, Debug, Default)]
 pub struct TextOptions {
@@ -58,8 +59,13 @@ impl TextOptions {
     }
 
     /// The `tokenizer.json`.
-    pub fn file(&self) -> PathBuf {
+    fn file(&self) -> PathBuf {
         if self.tokenizer.is_dir() { self.tokenizer.join("tokenizer.json") } else { self.tokenizer.clone() }
+    }
+
+    /// All that may be read.
+    pub fn files(&self) -> Vec<PathBuf> {
+        SETTINGS.iter().map(|name| self.file().with_file_name(name)).chain([self.file()]).collect()
     }
 
     fn gather(&self, path: &Path) -> Result<Text> {
@@ -69,8 +75,8 @@ impl TextOptions {
         // Upgrading it here spares every executable the time and the code.
         let json = tokenizers::canonicalize_str(&file.to_string())?;
         let tokenizer = tokenizers::from_json(&json).map_err(|error| anyhow!(error))?;
-        let (config, own) = (beside(path, "config.json")?, beside(path, "tokenizer_config.json")?);
-        let sentence = beside(path, "sentence_bert_config.json")?;
+        let [config, own, sentence] = SETTINGS.map(|name| beside(path, name));
+        let (config, own, sentence) = (config?, own?, sentence?);
         // In the order in which sentence-transformers and transformers heed them.
         let limits = [
             sentence["max_seq_length"].as_u64(),

@@ -3,6 +3,7 @@
 
 mod catalog;
 mod control;
+mod files;
 mod folder;
 mod functions;
 mod modules;
@@ -14,6 +15,7 @@ mod term;
 pub mod tract;
 
 pub use catalog::{catalog, operators};
+pub use files::external_files;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use itertools::Itertools;

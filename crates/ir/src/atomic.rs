@@ -19,11 +19,16 @@ pub fn write_atomically(path: &Path, executable: bool, fill: impl FnOnce(&mut Fi
     write().with_context(|| format!("cannot write {}", path.display()))
 }
 
-/// Fails if writing `target` would replace one of the files that the job reads. Of a folder, those are its arrays.
+/// Fails if writing `target` would replace one of the files that the job reads. Of a folder, those are its arrays,
+/// or the parts of an NNEF model.
 pub fn refuse_overwriting(target: &Path, sources: &[&Path]) -> Result<()> {
     let Ok(existing) = target.canonicalize() else { return Ok(()) };
-    let holds_arrays = existing.extension().is_some_and(|extension| extension == "npz" || extension == "pb");
-    let is_read = |source: PathBuf| source == existing || holds_arrays && existing.parent() == Some(&source);
+    let is_read = |source: PathBuf| match existing.extension().and_then(|extension| extension.to_str()) {
+        _ if source == existing => true,
+        Some("npz" | "pb") => existing.parent() == Some(&source),
+        Some("nnef" | "dat" | "quant") => existing.starts_with(&source),
+        _ => false,
+    };
     let is_source = sources.iter().any(|source| source.canonicalize().is_ok_and(is_read));
     ensure!(!is_source, "{} is also an input; choose another output", target.display());
     ensure!(existing.is_file(), "{} is there already and is not a plain file", target.display());

@@ -83,14 +83,20 @@ impl Options {
         checked.map_err(|error| Cause::Options.tag(error))
     }
 
-    /// Fails if writing `target` would replace a file that these options or `others` name.
+    /// Fails if writing `target` would replace a file that these options or `others` name, or that belongs to one.
     pub fn refuse_overwriting(&self, target: &Path, others: &[&Path]) -> anyhow::Result<()> {
-        let calibration = if let Some(Calibration::Folder(path)) = &self.calibration { Some(path) } else { None };
-        let tokenizer = self.text.as_ref().map(TextOptions::file);
-        let own = [calibration, tokenizer.as_ref(), self.attention_scales.as_ref()].into_iter().flatten();
+        let mut files: Vec<PathBuf> = self.text.iter().flat_map(TextOptions::files).collect();
+        files.extend(self.attention_scales.clone());
+        if let Some(Calibration::Folder(path)) = &self.calibration {
+            files.push(path.clone());
+        }
+        // Finding external data takes a reading of the model, which compiling it once more need not pay for.
+        if target.exists() && !qfuse_ir::qf::is_qf(target) {
+            files.extend(others.iter().flat_map(|model| qfuse_import::external_files(model)));
+        }
         qfuse_ir::refuse_overwriting(
             target,
-            &own.map(PathBuf::as_path).chain(others.iter().copied()).collect::<Vec<_>>(),
+            &files.iter().map(PathBuf::as_path).chain(others.iter().copied()).collect::<Vec<_>>(),
         )
     }
 
