@@ -135,7 +135,7 @@ impl Team {
     }
 
     /// Calls `body` on stretches of `out`, which is made of items of `item` bytes, with the range of each one's items.
-    pub(super) fn stretches(
+    pub(crate) fn stretches(
         &self,
         out: &mut [u8],
         item: usize,

@@ -19,7 +19,7 @@ mod weights;
 mod window;
 mod work;
 
-pub(crate) use movement::Indices;
+pub(crate) use movement::{BYTES_PER_CYCLE, Indices};
 pub(crate) use product::{RESIDUAL, adds_in_place};
 pub use strided::strides_of;
 pub(crate) use team::{Team, Threads};

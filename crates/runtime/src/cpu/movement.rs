@@ -7,7 +7,7 @@ use bytemuck::{Pod, cast_slice, cast_slice_mut};
 use qfuse_ir::infer::slice_bounds;
 use qfuse_ir::{Dim, TensorView};
 
-const BYTES_PER_CYCLE: usize = 16;
+pub(crate) const BYTES_PER_CYCLE: usize = 16;
 
 fn copy_as<T: Pod>(source: &[u8], from: &Strided, first: usize, out: &mut [u8]) {
     from.gather::<T, T>(cast_slice(source), first, cast_slice_mut(out), |value| value);

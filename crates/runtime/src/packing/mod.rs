@@ -5,6 +5,7 @@
 
 mod choose;
 
+use crate::cpu::{BYTES_PER_CYCLE, Team};
 use anyhow::{Result, ensure};
 use qfuse_ir::TensorView;
 use qfuse_ir::padding::{Need, Reading, Role};
@@ -70,6 +71,7 @@ impl Packer {
     /// Fills the rooms of the operands that must be packed or made whole, and gives the shapes of the packed ones.
     pub(crate) fn prepare<'a>(
         &self,
+        team: &Team,
         role: &Role,
         operand: impl Fn(usize) -> TensorView<'a>,
         result: &[usize],
@@ -83,7 +85,9 @@ impl Packer {
                 Reading::Whole => None,
                 Reading::Packed(axis) => Some(axis),
                 Reading::Picked(axis) => self.pick(operand(position), axis, room).and(Ok(Some(axis)))?,
-                Reading::Spread(need) => self.spread(operand(position).bytes, need, &operand, room).and(Ok(None))?,
+                Reading::Spread(need) => {
+                    self.spread(team, operand(position).bytes, need, &operand, room).and(Ok(None))?
+                }
             };
             Ok(axis.map(|axis| self.shape(operand(position).shape, axis)))
         };
@@ -123,6 +127,7 @@ impl Packer {
     /// Puts the tokens that a reader needs back in their places. `packed` has the size of the whole value.
     fn spread<'a>(
         &self,
+        team: &Team,
         packed: &[u8],
         need: Need,
         operand: impl Fn(usize) -> TensorView<'a>,
@@ -131,19 +136,23 @@ impl Packer {
         room.reserve(packed.len())?;
         let length = packed.len() / (self.batch() * self.tokens);
         let chosen = if let Need::Weighted { .. } = need { None } else { self.chosen(need, operand) };
-        let sequences = room.bytes_mut()[..packed.len()].chunks_exact_mut((self.tokens * length).max(1));
-        for ((out, kept), start) in sequences.zip(&self.spans.kept).zip(self.spans.starts.iter()) {
-            let tokens = chosen.as_ref().unwrap_or(kept);
-            if !tokens.is_empty() {
-                let first = start + tokens.start - kept.start;
-                out[tokens.start * length..tokens.end * length]
-                    .copy_from_slice(&packed[first * length..][..tokens.len() * length]);
+        let (out, each) = (&mut room.bytes_mut()[..packed.len()], (self.tokens * length).max(1));
+        let cycles = if chosen.is_some() { 0 } else { packed.len() / BYTES_PER_CYCLE };
+        team.stretches(out, each, cycles, |sequences, out, _| {
+            for (sequence, out) in sequences.zip(out.chunks_exact_mut(each)) {
+                let (kept, start) = (&self.spans.kept[sequence], self.spans.starts[sequence]);
+                let tokens = chosen.as_ref().unwrap_or(kept);
+                if !tokens.is_empty() {
+                    let first = start + tokens.start - kept.start;
+                    out[tokens.start * length..tokens.end * length]
+                        .copy_from_slice(&packed[first * length..][..tokens.len() * length]);
+                }
+                if chosen.is_none() {
+                    out[..kept.start * length].fill(0);
+                    out[kept.end * length..].fill(0);
+                }
             }
-            if chosen.is_none() {
-                out[..kept.start * length].fill(0);
-                out[kept.end * length..].fill(0);
-            }
-        }
+        });
         Ok(())
     }
 

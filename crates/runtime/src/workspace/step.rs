@@ -20,7 +20,8 @@ impl Arena {
         }
         let role = step.role.as_ref().filter(|_| self.packs == Some(true));
         let operand = |position: usize| view(step.operands[position].expect("its role needs it"));
-        let shapes = role.map(|role| self.packer.prepare(role, operand, whole, &mut self.rooms)).transpose()?;
+        let shapes =
+            role.map(|role| self.packer.prepare(run.team, role, operand, whole, &mut self.rooms)).transpose()?;
         let packed_results: Option<SmallVec<[_; 6]>> = role.and_then(|role| role.packed).map(|axis| {
             step.results.clone().map(|value| self.packer.shape(&self.values.sizes[value].shape, axis)).collect()
         });
