@@ -1,5 +1,5 @@
 use itertools::iproduct;
-use qfuse::{Cpu, Decoder, Feed, Options, Quantize, Session, Tensor, compile_graph};
+use qfuse::{Cpu, Decoder, Feed, Isa, Options, Quantize, Session, Tensor, compile_graph};
 use qfuse_ir::{Graph, Op};
 use qfuse_tests::{agreement, feed, graph, refusal, run};
 use std::sync::Arc;
@@ -114,6 +114,12 @@ fn a_table_and_its_transposed_copy_are_stored_once() {
         let (plain, apart) = (graph(tied), graph(&tied.replace("transpose([1,0]) table", "constant f32[18,70]")));
         let fused = compile_graph(&plain, &options).unwrap().graph;
         assert_eq!([&plain, &fused, &compile_graph(&apart, &options).unwrap().graph].map(matrices), [2, 1, 2]);
-        assert!(agreement(&run(&fused, Cpu::default(), &ids), &run(&plain, Cpu::default(), &ids)) > least);
+        // The rows are then looked up in the packed weights, whose layout depends on the instruction set.
+        for isa in Isa::available() {
+            assert!(
+                agreement(&run(&fused, Cpu { isa, ..Cpu::default() }, &ids), &run(&plain, Cpu::default(), &ids))
+                    > least
+            );
+        }
     }
 }

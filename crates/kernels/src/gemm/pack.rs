@@ -28,6 +28,18 @@ pub struct Packed<'a> {
     pub cells: &'a [u32],
 }
 
+impl Packed<'_> {
+    /// Reads back the bytes of one column, as [`Layout::pack_columns`] takes floats and signed codes.
+    pub fn column(self, column: usize, out: &mut [u8]) {
+        let lanes = self.layout.lanes;
+        let cells = self.cells[column / lanes * self.layout.strip_cells() + column % lanes..].iter().step_by(lanes);
+        let (whole, rest) = out.as_chunks_mut();
+        let mut cells = cells.map(|cell| cell.to_le_bytes());
+        whole.iter_mut().zip(&mut cells).for_each(|(out, cell)| *out = cell);
+        rest.iter_mut().zip(cells.flatten()).for_each(|(out, byte)| *out = byte);
+    }
+}
+
 impl Layout {
     pub fn new(isa: Isa, cell: Cell, depth: usize, columns: usize) -> Self {
         Self { lanes: isa.lanes(), cell, depth, columns }

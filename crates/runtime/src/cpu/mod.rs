@@ -39,7 +39,7 @@ pub(crate) struct Call<'a> {
     pub isa: Isa,
     pub team: &'a Team,
     pub operands: &'a [Option<TensorView<'a>>],
-    /// Operand 1, where it is a constant that was packed at load.
+    /// Operand 1 of a product or the first table of a lookup, where it is a constant that was packed at load.
     pub weights: Option<&'a [u32]>,
     /// Whether the first result starts out as the step's residual, which is then absent from the operands.
     pub holds_residual: bool,

@@ -4,12 +4,14 @@ use super::cuts::Cuts;
 use super::ending::{Producer, RowBytes, Sides, groups, outgrows_caches, produce};
 use super::movement::Indices;
 use super::strided::Strided;
+use super::weights::layout_of;
 use super::{Call, Output, Scratch, integer_at, rows_of};
 use anyhow::{Context, Result};
 use bytemuck::{cast_slice, cast_slice_mut};
-use qfuse_ir::fused::Ending;
+use qfuse_ir::fused::{Ending, Form};
 use qfuse_ir::{Affine, Code, DType, NormKind, Op, TensorView, fused};
 use qfuse_kernels::elementwise::Domain;
+use qfuse_kernels::gemm::Packed;
 use qfuse_kernels::norm::{Branch, Norm};
 use qfuse_kernels::quantize::{self, Peaks};
 use qfuse_kernels::{Buffer, Isa, Matrix, MatrixMut, Traffic, codes, group};
@@ -24,6 +26,8 @@ struct Term<'a> {
     indices: Option<Indices<'a>>,
     scale: Option<&'a [f32]>,
     zero: Option<TensorView<'a>>,
+    /// Stands in for a table, with a column for each of its rows.
+    packed: Option<Packed<'a>>,
 }
 
 impl<'a> Term<'a> {
@@ -36,31 +40,46 @@ impl<'a> Term<'a> {
         let shape = indices.map_or(&source.shape[..source.shape.len() - 1], |indices| indices.shape);
         let indices = indices.map(|indices| Indices::checked(indices, source.shape[0])).transpose()?;
         let scale = scale.map(|scale| cast_slice(scale.bytes));
-        Ok(Some(Self { source, rows: Strided::broadcast(shape, leading), indices, scale, zero }))
+        Ok(Some(Self { source, rows: Strided::broadcast(shape, leading), indices, scale, zero, packed: None }))
     }
 
-    /// The source's row for a row of the result, and its index there.
+    /// The source's row for a row of the result.
     #[inline]
-    fn stored(&self, row: usize) -> (&'a [u8], usize) {
-        let (position, length) =
-            (self.rows.at(row), self.source.shape[self.source.shape.len() - 1] * self.source.dtype.size());
-        let row = self.indices.map_or(position, |indices| indices.at(position));
-        (&self.source.bytes[row * length..][..length], row)
+    fn index(&self, row: usize) -> usize {
+        let position = self.rows.at(row);
+        self.indices.map_or(position, |indices| indices.at(position))
+    }
+
+    fn row_bytes(&self) -> usize {
+        self.source.shape[self.source.shape.len() - 1] * self.source.dtype.size()
+    }
+
+    #[inline]
+    fn stored(&self, row: usize) -> &'a [u8] {
+        &self.source.bytes[self.index(row) * self.row_bytes()..][..self.row_bytes()]
     }
 
     fn is_stored_as(&self, dtype: DType) -> bool {
-        self.scale.is_none() && self.source.dtype == dtype
+        self.packed.is_none() && self.scale.is_none() && self.source.dtype == dtype
     }
 
     /// The row as `dtype`, in `room`, which holds two rows of floats.
     fn converted<'b>(&self, isa: Isa, row: usize, dtype: DType, room: &'b mut [f32]) -> &'b [u8] {
-        let ((bytes, row), (floats, narrow)) = (self.stored(row), room.split_at_mut(room.len() / 2));
+        let (index, (floats, narrow)) = (self.index(row), room.split_at_mut(room.len() / 2));
+        let bytes = match self.packed {
+            Some(packed) => {
+                let bytes = &mut cast_slice_mut(narrow)[..self.row_bytes()];
+                packed.column(index, bytes);
+                bytes
+            }
+            None => self.stored(row),
+        };
         match self.scale {
             None => f32::load(isa, self.source.dtype, bytes, 1, floats),
             Some(scales) => {
-                let zero = self.zero.map_or(0, |zero| integer_at(zero, row.min(zero.bytes.len() - 1)) as i32);
+                let zero = self.zero.map_or(0, |zero| integer_at(zero, index.min(zero.bytes.len() - 1)) as i32);
                 let code = Code { dtype: self.source.dtype, zero };
-                codes::decode(isa, bytes, Affine { scale: scales[row.min(scales.len() - 1)], code }, floats);
+                codes::decode(isa, bytes, Affine { scale: scales[index.min(scales.len() - 1)], code }, floats);
             }
         }
         if dtype == DType::F32 {
@@ -95,10 +114,14 @@ impl<'a> Rows<'a> {
         let terms = call.operands[..after_terms]
             .chunks(operands_each)
             .map(|operands| Term::new(operands, &shape[..shape.len() - 1]));
+        let mut terms: SmallVec<[Term; 3]> = terms.filter_map(Result::transpose).collect::<Result<_>>()?;
+        if let Some(cells) = call.weights {
+            terms[0].packed = Some(Packed { layout: layout_of(call.isa, terms[0].source, Form::Transposed), cells });
+        }
         Ok(Self {
             call,
             how,
-            terms: terms.filter_map(Result::transpose).collect::<Result<_>>()?,
+            terms,
             after_terms,
             count,
             width,
@@ -119,8 +142,9 @@ impl<'a> Rows<'a> {
 
     /// As many rows of each term as `rows` has, from its end on. A term of one row, such as a bias, is in cache.
     fn next(&self, rows: &Range<usize>) -> RowBytes<'a> {
-        let terms = self.terms.iter().filter(|term| term.source.bytes.len() > term.stored(0).0.len());
-        terms.flat_map(|term| (rows.end..self.count).take(rows.len()).map(|row| term.stored(row).0)).collect()
+        let terms =
+            self.terms.iter().filter(|term| term.packed.is_none() && term.source.bytes.len() > term.row_bytes());
+        terms.flat_map(|term| (rows.end..self.count).take(rows.len()).map(|row| term.stored(row))).collect()
     }
 
     fn normalise(
@@ -139,7 +163,7 @@ impl<'a> Rows<'a> {
         for (term, bytes) in self.terms.iter().zip(&mut terms) {
             for (row, bytes) in rows.clone().zip(bytes) {
                 *bytes = if term.is_stored_as(*dtype) {
-                    term.stored(row).0
+                    term.stored(row)
                 } else {
                     term.converted(isa, row, *dtype, rooms.next().expect("each converted row has room"))
                 };

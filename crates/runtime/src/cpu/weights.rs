@@ -53,6 +53,12 @@ fn packable(graph: &Graph, node: NodeId) -> Option<(&Tensor, Form)> {
         .map(|tensor| (tensor, form))
 }
 
+/// A language model's last layer may have packed it, and its rows are then read from there.
+fn first_table(graph: &Graph, node: NodeId) -> Option<&Tensor> {
+    let operands = matches!(graph[node].op, Op::Lookup | Op::Embed(_)).then(|| graph.operands(node))?;
+    graph.constant(operands[1].and(operands[0])?).filter(|table| matches!(table.dtype(), DType::F32 | DType::I8))
+}
+
 impl Weights {
     pub fn pack(graph: &Graph, isa: Isa, threads: &Threads) -> Result<Self> {
         let (mut matrices, mut seen, mut places, mut cells) = (vec![], HashMap::new(), vec![], 0);
@@ -72,6 +78,11 @@ impl Weights {
                 };
                 seen.entry((tensor, multipliers, form)).or_insert_with(first).clone()
             }));
+        }
+        for node in graph.nodes() {
+            if let Some(table) = first_table(graph, node) {
+                places[node.index()] = seen.get(&(table, None, Form::Transposed)).cloned();
+            }
         }
         let mut region = Buffer::default();
         region.reserve(4 * cells).context("no memory for the weights")?;
@@ -96,7 +107,10 @@ impl Weights {
     /// Whether a constant is read only in its packed form.
     pub fn replaces(&self, graph: &Graph, constant: NodeId) -> bool {
         let value = graph.results(constant)[0];
-        graph.readers(value).all(|(reader, position)| position == 1 && self.places[reader.index()].is_some())
+        let packed_operand = |reader: NodeId| usize::from(first_table(graph, reader).is_none());
+        graph
+            .readers(value)
+            .all(|(reader, position)| self.places[reader.index()].is_some() && position == packed_operand(reader))
             && graph.outputs.iter().all(|(_, output)| *output != value)
     }
 
