@@ -60,8 +60,8 @@ pub struct Head<'a> {
     pub values: Matrix<'a, f32>,
     /// Copies of the first keys and values, one row each, which a single query reads in their place.
     pub pasts: [Option<Matrix<'a, f32>>; 2],
-    /// Whether the queries are heads of one token, with one row of the mask for all. They are then computed all at once,
-    /// each as if it were a single query. Only for float and int8 products.
+    /// Whether the queries are heads of one token, with one row of the mask for all. They are then computed at
+    /// once, each as if it were a single query. Only for float and int8 products.
     pub is_one_token: bool,
     /// One row a query and one column a key.
     pub mask: Option<Plane<'a>>,

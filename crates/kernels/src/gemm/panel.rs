@@ -180,8 +180,8 @@ impl Panel {
         }
     }
 
-    /// Covers each line of `rows` with the fewest tiles, of nearly equal heights: a short one would have too few sums to hide a
-    /// product's latency.
+    /// Covers each line of `rows` with the fewest tiles, of nearly equal heights: a short one would have too few
+    /// sums to hide a product's latency.
     #[inline(always)]
     fn by_height<S: Simd, const CELL: u8, const C: usize>(&self, simd: S, rows: Range<usize>) {
         let line_rows = self.folding.line_rows.min(rows.len());

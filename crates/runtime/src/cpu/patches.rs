@@ -20,8 +20,8 @@ pub(super) struct Rows<B> {
 }
 
 impl Image<'_> {
-    /// The length of the result's lines, if patches are found in lines. A task's rows must then be whole lines or a part
-    /// of one.
+    /// The length of the result's lines, if patches are found in lines. A task's rows must then be whole lines or
+    /// a part of one.
     pub fn line(&self) -> Option<usize> {
         let (across, width) = (self.window.0[1], self.positions[1]);
         (across.dilation == 1 && across.stride <= across.size && width >= SHORTEST_LINE).then_some(width)

@@ -4,7 +4,7 @@ use super::{Team, cuts::Cuts};
 use qfuse_kernels::gemm::{COLUMN_GRAIN, Layout, ROW_GRAIN};
 use qfuse_simd::MAX_LANES;
 
-/// The most rows in a task. Its left operand and a panel of weights then share the second-level cache.
+/// About the most rows in a task. Its left operand and a panel of weights then share the second-level cache.
 const MOST_ROWS: usize = 128;
 /// A thread needs this many rows to itself before reading all the weights alone is cheaper than sharing rows.
 const ROWS_TO_OWN: usize = 48;
