@@ -59,7 +59,7 @@ impl TextOptions {
     }
 
     /// The `tokenizer.json`.
-    fn file(&self) -> PathBuf {
+    pub fn file(&self) -> PathBuf {
         if self.tokenizer.is_dir() { self.tokenizer.join("tokenizer.json") } else { self.tokenizer.clone() }
     }
 

@@ -90,8 +90,7 @@ impl Options {
         if let Some(Calibration::Folder(path)) = &self.calibration {
             files.push(path.clone());
         }
-        // Finding external data takes a reading of the model, which compiling it once more need not pay for.
-        if target.exists() && !qfuse_ir::qf::is_qf(target) {
+        if target.exists() {
             files.extend(others.iter().flat_map(|model| qfuse_import::external_files(model)));
         }
         qfuse_ir::refuse_overwriting(
