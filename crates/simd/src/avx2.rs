@@ -20,12 +20,6 @@ impl Avx2 {
 
 impl<const VNNI: bool> Avx2<VNNI> {
     #[inline(always)]
-    fn low_halves(self, a: __m256) -> __m128i {
-        // SAFETY: the token proves the instruction set.
-        unsafe { _mm_packus_epi32(_mm256_castsi256_si128(int(a)), _mm256_extracti128_si256::<1>(int(a))) }
-    }
-
-    #[inline(always)]
     fn first_lanes(self, count: usize) -> __m256i {
         // SAFETY: the token proves the instruction set.
         unsafe { _mm256_cmpgt_epi32(_mm256_set1_epi32(count as i32), _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7)) }
@@ -44,6 +38,7 @@ fn float(a: __m256i) -> __m256 {
 
 impl<const VNNI: bool> Simd for Avx2<VNNI> {
     type Register = __m256;
+    type Halves = __m128i;
     type Extended = Avx2<true>;
 
     const LANES: usize = 8;
@@ -114,26 +109,6 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
     }
 
     #[inline(always)]
-    fn load_halves(self, halves: &[u16]) -> __m256 {
-        let (mut padded, count) = ([0u16; 8], halves.len().min(8));
-        padded[..count].copy_from_slice(&halves[..count]);
-        // SAFETY: the token proves the instruction set.
-        unsafe { float(_mm256_cvtepu16_epi32(cast(padded))) }
-    }
-
-    #[inline(always)]
-    fn store_halves(self, a: __m256, halves: &mut [u16]) {
-        let count = halves.len().min(8);
-        halves[..count].copy_from_slice(&cast::<_, [u16; 8]>(self.low_halves(a))[..count]);
-    }
-
-    #[inline(always)]
-    fn widen_f16(self, a: __m256) -> __m256 {
-        // SAFETY: the token proves the instruction set.
-        unsafe { _mm256_cvtph_ps(self.low_halves(a)) }
-    }
-
-    #[inline(always)]
     unsafe fn stream(self, a: __m256, words: &mut [u32]) {
         let place = words.as_mut_ptr().cast::<__m256>();
         if words.len() < 8 || !place.is_aligned() {
@@ -141,16 +116,6 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
         }
         // SAFETY: the register fits and is aligned, and the caller fences.
         unsafe { _mm256_stream_ps(place.cast(), a) }
-    }
-
-    #[inline(always)]
-    unsafe fn stream_halves(self, a: __m256, halves: &mut [u16]) {
-        let place = halves.as_mut_ptr().cast::<__m128i>();
-        if halves.len() < 8 || !place.is_aligned() {
-            return self.store_halves(a, halves);
-        }
-        // SAFETY: the halves fit and are aligned, and the caller fences.
-        unsafe { _mm_stream_si128(place, self.low_halves(a)) }
     }
 
     #[inline(always)]
@@ -192,7 +157,11 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
         select_less(a, b, then, otherwise) _mm256_blendv_ps(otherwise, then, _mm256_cmp_ps::<_CMP_LT_OQ>(a, b));
         to_int(a) float(_mm256_cvtps_epi32(a));
         to_float(a) _mm256_cvtepi32_ps(int(a));
-        to_f16(a) float(_mm256_cvtepu16_epi32(_mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(a)));
+        to_f16<Halves>(a) _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(a);
+        widen_f16(halves: Halves) _mm256_cvtph_ps(halves);
+        low_halves<Halves>(a) _mm_packus_epi32(_mm256_castsi256_si128(int(a)), _mm256_extracti128_si256::<1>(int(a)));
+        widen_halves(halves: Halves) float(_mm256_cvtepu16_epi32(halves));
+        join(low: Halves, high: Halves) float(_mm256_set_m128i(high, low));
         int_add(a, b) float(_mm256_add_epi32(int(a), int(b)));
         int_mul(a, b) float(_mm256_mullo_epi32(int(a), int(b)));
         int_max(a, b) float(_mm256_max_epi32(int(a), int(b)));

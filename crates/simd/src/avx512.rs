@@ -41,6 +41,7 @@ fn float(a: __m512i) -> __m512 {
 
 impl Simd for Avx512Vnni {
     type Register = __m512;
+    type Halves = __m256i;
     type Extended = Self;
 
     const LANES: usize = 16;
@@ -134,24 +135,23 @@ impl Simd for Avx512Vnni {
     }
 
     #[inline(always)]
-    fn load_halves(self, halves: &[u16]) -> __m512 {
+    fn load_halves(self, values: &[u16]) -> __m256i {
         // SAFETY: only lanes inside the slice are read.
         unsafe {
-            float(_mm512_cvtepu16_epi32(match halves.len() {
-                16.. => _mm256_loadu_si256(halves.as_ptr().cast()),
-                count => _mm256_maskz_loadu_epi16(first_lanes(count), halves.as_ptr().cast()),
-            }))
+            match values.len() {
+                16.. => _mm256_loadu_si256(values.as_ptr().cast()),
+                count => _mm256_maskz_loadu_epi16(first_lanes(count), values.as_ptr().cast()),
+            }
         }
     }
 
     #[inline(always)]
-    fn store_halves(self, a: __m512, halves: &mut [u16]) {
+    fn store_halves(self, halves: __m256i, values: &mut [u16]) {
         // SAFETY: only lanes inside the slice are written.
         unsafe {
-            let narrow = _mm512_cvtepi32_epi16(int(a));
-            match halves.len() {
-                16.. => _mm256_storeu_si256(halves.as_mut_ptr().cast(), narrow),
-                count => _mm256_mask_storeu_epi16(halves.as_mut_ptr().cast(), first_lanes(count), narrow),
+            match values.len() {
+                16.. => _mm256_storeu_si256(values.as_mut_ptr().cast(), halves),
+                count => _mm256_mask_storeu_epi16(values.as_mut_ptr().cast(), first_lanes(count), halves),
             }
         }
     }
@@ -164,16 +164,6 @@ impl Simd for Avx512Vnni {
         }
         // SAFETY: the register fits and is aligned, and the caller fences.
         unsafe { _mm512_stream_ps(place.cast(), a) }
-    }
-
-    #[inline(always)]
-    unsafe fn stream_halves(self, a: __m512, halves: &mut [u16]) {
-        let place = halves.as_mut_ptr().cast::<__m256i>();
-        if halves.len() < 16 || !place.is_aligned() {
-            return self.store_halves(a, halves);
-        }
-        // SAFETY: the halves fit and are aligned, and the caller fences.
-        unsafe { _mm256_stream_si256(place, _mm512_cvtepi32_epi16(int(a))) }
     }
 
     #[inline(always)]
@@ -215,8 +205,12 @@ impl Simd for Avx512Vnni {
         select_less(a, b, then, otherwise) _mm512_mask_blend_ps(_mm512_cmp_ps_mask::<_CMP_LT_OQ>(a, b), otherwise, then);
         to_int(a) float(_mm512_cvtps_epi32(a));
         to_float(a) _mm512_cvtepi32_ps(int(a));
-        to_f16(a) float(_mm512_cvtepu16_epi32(_mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(a)));
-        widen_f16(a) _mm512_cvtph_ps(_mm512_cvtepi32_epi16(int(a)));
+        to_f16<Halves>(a) _mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(a);
+        // Only this form of the intrinsic can take its operand from memory.
+        widen_f16(halves: Halves) _mm512_cvt_roundph_ps::<_MM_FROUND_CUR_DIRECTION>(halves);
+        low_halves<Halves>(a) _mm512_cvtepi32_epi16(int(a));
+        widen_halves(halves: Halves) float(_mm512_cvtepu16_epi32(halves));
+        join(low: Halves, high: Halves) float(_mm512_inserti64x4::<1>(_mm512_castsi256_si512(low), high));
         int_add(a, b) float(_mm512_add_epi32(int(a), int(b)));
         int_mul(a, b) float(_mm512_mullo_epi32(int(a), int(b)));
         int_max(a, b) float(_mm512_max_epi32(int(a), int(b)));

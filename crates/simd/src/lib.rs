@@ -26,6 +26,8 @@ pub use span::{Span, Streams};
 pub use storage::Storage;
 pub use vector::Vector;
 
+use bytemuck::{Pod, Zeroable, cast_slice, cast_slice_mut};
+
 /// The most lanes that any instruction set has.
 pub const MAX_LANES: usize = 16;
 
@@ -33,6 +35,8 @@ pub const MAX_LANES: usize = 16;
 /// Operations read the lanes as `f32` unless their name says otherwise.
 pub trait Simd: Copy + Send + Sync {
     type Register: Copy;
+    /// As many 16-bit values as a register has lanes.
+    type Halves: Pod;
     /// The same registers with a faster [`Self::dot_bytes`], which only some processors have. Only the loops around
     /// that operation are compiled a second time, through [`with_best_dot!`].
     type Extended: Simd;
@@ -86,10 +90,19 @@ pub trait Simd: Copy + Send + Sync {
     fn store(self, a: Self::Register, words: &mut [u32]);
     /// Stores the low byte of up to `LANES` lanes.
     fn store_bytes(self, a: Self::Register, bytes: &mut [u8]);
-    /// Loads up to `LANES` 16-bit values, each into the low half of a lane. Missing lanes are zero.
-    fn load_halves(self, halves: &[u16]) -> Self::Register;
-    /// Stores the low half of up to `LANES` lanes, whose high halves must be zero.
-    fn store_halves(self, a: Self::Register, halves: &mut [u16]);
+    /// Loads up to `LANES` 16-bit values. Missing ones are zero.
+    #[inline(always)]
+    fn load_halves(self, values: &[u16]) -> Self::Halves {
+        let (mut halves, count) = ([Self::Halves::zeroed()], values.len().min(Self::LANES));
+        cast_slice_mut(&mut halves)[..count].copy_from_slice(&values[..count]);
+        halves[0]
+    }
+    /// Stores up to `LANES` 16-bit values.
+    #[inline(always)]
+    fn store_halves(self, halves: Self::Halves, values: &mut [u16]) {
+        let count = values.len().min(Self::LANES);
+        values[..count].copy_from_slice(&cast_slice(&[halves])[..count]);
+    }
     /// [`Self::store`] past the caches, where the processor can and `words` is a whole, aligned register.
     ///
     /// # Safety
@@ -97,14 +110,6 @@ pub trait Simd: Copy + Send + Sync {
     #[inline(always)]
     unsafe fn stream(self, a: Self::Register, words: &mut [u32]) {
         self.store(a, words);
-    }
-    /// The same for [`Self::store_halves`].
-    ///
-    /// # Safety
-    /// As for [`Self::stream`].
-    #[inline(always)]
-    unsafe fn stream_halves(self, a: Self::Register, halves: &mut [u16]) {
-        self.store_halves(a, halves);
     }
     #[inline(always)]
     fn end_streams(self) {}
@@ -142,9 +147,15 @@ pub trait Simd: Copy + Send + Sync {
     /// Rounds to `i32`, halves to even. The result is unspecified outside its range.
     fn to_int(self, a: Self::Register) -> Self::Register;
     fn to_float(self, a: Self::Register) -> Self::Register;
-    /// Rounds to the bits of an f16, in the low half of each lane.
-    fn to_f16(self, a: Self::Register) -> Self::Register;
-    fn widen_f16(self, a: Self::Register) -> Self::Register;
+    /// Rounds to nearest, ties to even.
+    fn to_f16(self, a: Self::Register) -> Self::Halves;
+    fn widen_f16(self, halves: Self::Halves) -> Self::Register;
+    /// The low half of each lane, whose high half must be zero.
+    fn low_halves(self, a: Self::Register) -> Self::Halves;
+    /// Each in the low half of a lane.
+    fn widen_halves(self, halves: Self::Halves) -> Self::Register;
+    /// The bits of both, in order.
+    fn join(self, low: Self::Halves, high: Self::Halves) -> Self::Register;
     fn int_add(self, a: Self::Register, b: Self::Register) -> Self::Register;
     fn int_mul(self, a: Self::Register, b: Self::Register) -> Self::Register;
     fn int_max(self, a: Self::Register, b: Self::Register) -> Self::Register;
@@ -193,12 +204,14 @@ pub trait Simd: Copy + Send + Sync {
     }
 }
 
-/// Implements methods of [`Simd`] that are each one expression of intrinsics.
+/// Implements methods of [`Simd`] that are each one expression of intrinsics. Types that are left out are registers.
 #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 macro_rules! intrinsics {
-    ($($name:ident($($argument:ident),*) $body:expr;)*) => {$(
+    (@type) => { Self::Register };
+    (@type $Type:ident) => { Self::$Type };
+    ($($name:ident $(<$Result:ident>)? ($($argument:ident $(: $Type:ident)?),*) $body:expr;)*) => {$(
         #[inline(always)]
-        fn $name(self, $($argument: Self::Register),*) -> Self::Register {
+        fn $name(self, $($argument: intrinsics!(@type $($Type)?)),*) -> intrinsics!(@type $($Result)?) {
             // SAFETY: a token exists only where detection found its instruction set.
             unsafe { $body }
         }

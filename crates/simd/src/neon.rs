@@ -55,6 +55,7 @@ fn write<T: Pod>(to: &mut [T], from: &[T]) {
 
 impl<const I8MM: bool> Simd for Neon<I8MM> {
     type Register = float32x4_t;
+    type Halves = uint16x4_t;
     type Extended = Neon<true>;
 
     const LANES: usize = 4;
@@ -101,18 +102,6 @@ impl<const I8MM: bool> Simd for Neon<I8MM> {
     }
 
     #[inline(always)]
-    fn load_halves(self, halves: &[u16]) -> float32x4_t {
-        // SAFETY: the token proves the instruction set.
-        unsafe { cast(vmovl_u16(cast(overlaid([0; 4], halves)))) }
-    }
-
-    #[inline(always)]
-    fn store_halves(self, a: float32x4_t, halves: &mut [u16]) {
-        // SAFETY: the token proves the instruction set.
-        write(halves, &cast::<_, [u16; 4]>(unsafe { vmovn_u32(cast(a)) }));
-    }
-
-    #[inline(always)]
     fn narrow(self, [a, b, c, d]: [float32x4_t; 4], signed: bool) -> float32x4_t {
         // SAFETY: the token proves the instruction set.
         unsafe {
@@ -149,8 +138,11 @@ impl<const I8MM: bool> Simd for Neon<I8MM> {
         select_less(a, b, then, otherwise) vbslq_f32(vcltq_f32(a, b), then, otherwise);
         to_int(a) cast(vcvtnq_s32_f32(a));
         to_float(a) vcvtq_f32_s32(cast(a));
-        to_f16(a) cast(vmovl_u16(vreinterpret_u16_f16(vcvt_f16_f32(a))));
-        widen_f16(a) vcvt_f32_f16(vreinterpret_f16_u16(vmovn_u32(cast(a))));
+        to_f16<Halves>(a) vreinterpret_u16_f16(vcvt_f16_f32(a));
+        widen_f16(halves: Halves) vcvt_f32_f16(vreinterpret_f16_u16(halves));
+        low_halves<Halves>(a) vmovn_u32(cast(a));
+        widen_halves(halves: Halves) cast(vmovl_u16(halves));
+        join(low: Halves, high: Halves) cast(vcombine_u16(low, high));
         int_add(a, b) cast(vaddq_s32(cast(a), cast(b)));
         int_mul(a, b) cast(vmulq_s32(cast(a), cast(b)));
         int_max(a, b) cast(vmaxq_s32(cast(a), cast(b)));

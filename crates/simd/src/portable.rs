@@ -32,6 +32,7 @@ fn round(a: f32) -> f32 {
 
 impl Simd for Portable {
     type Register = Register;
+    type Halves = [u16; 4];
     type Extended = Self;
 
     const LANES: usize = LANES;
@@ -70,13 +71,28 @@ impl Simd for Portable {
     }
 
     #[inline(always)]
-    fn load_halves(self, halves: &[u16]) -> Register {
-        from_fn(|lane| halves.get(lane).copied().unwrap_or(0).into())
+    fn to_f16(self, a: Register) -> Self::Halves {
+        a.map(|lane| f16::from_f32(f32::from_bits(lane)).to_bits())
     }
 
     #[inline(always)]
-    fn store_halves(self, a: Register, halves: &mut [u16]) {
-        halves.iter_mut().zip(a).for_each(|(half, lane)| *half = lane as u16);
+    fn widen_f16(self, halves: Self::Halves) -> Register {
+        halves.map(|half| f16::from_bits(half).to_f32().to_bits())
+    }
+
+    #[inline(always)]
+    fn low_halves(self, a: Register) -> Self::Halves {
+        a.map(|lane| lane as u16)
+    }
+
+    #[inline(always)]
+    fn widen_halves(self, halves: Self::Halves) -> Register {
+        halves.map(u32::from)
+    }
+
+    #[inline(always)]
+    fn join(self, low: Self::Halves, high: Self::Halves) -> Register {
+        cast([low, high])
     }
 
     #[inline(always)]
@@ -106,8 +122,6 @@ impl Simd for Portable {
         select_less(a: f32, b: f32, then: u32, otherwise: u32) if a < b { then } else { otherwise };
         to_int(a: f32) round(a) as i32;
         to_float(a: i32) a as f32;
-        to_f16(a: f32) u32::from(f16::from_f32(a).to_bits());
-        widen_f16(a: u32) f16::from_bits(a as u16).to_f32();
         int_add(a: i32, b: i32) a.wrapping_add(b);
         int_mul(a: i32, b: i32) a.wrapping_mul(b);
         int_max(a: i32, b: i32) a.max(b);

@@ -1,3 +1,4 @@
+use crate::storage::Halves;
 use crate::{MAX_LANES, Simd, Vector};
 use bytemuck::{Pod, cast, cast_slice, try_cast_slice_mut};
 use std::{alloc::Layout, slice};
@@ -157,27 +158,29 @@ impl<S: Simd, const N: usize> Span<S, N> {
         }
     }
 
-    /// Loads 16-bit values into the low halves of the lanes.
     #[inline(always)]
-    pub(crate) fn load_halves<T: Pod>(self, row: &[T]) -> Vector<S, N> {
-        let (halves, mut vector) = (self.of::<T, u16>(row), Vector::splat(self.simd, 0));
-        for (index, register) in vector.registers.iter_mut().enumerate() {
-            *register = self.simd.load_halves(&halves[index * self.lanes..][..self.lanes]);
+    pub(crate) fn load_halves<T: Pod>(self, row: &[T]) -> Halves<S, N> {
+        let (values, mut halves) = (self.of::<T, u16>(row), Halves::zero(self.simd));
+        for (index, part) in halves.parts.iter_mut().enumerate() {
+            *part = self.simd.load_halves(&values[index * self.lanes..][..self.lanes]);
         }
-        vector
+        halves
     }
 
     #[inline(always)]
-    pub(crate) fn store_halves<T: Pod>(self, row: &mut [T], vector: Vector<S, N>) {
-        let halves: &mut [u16] = self.of_mut(row);
-        for index in 0..N {
-            let (register, halves) = (vector.registers[index], &mut halves[index * self.lanes..][..self.lanes]);
-            if self.streams {
-                // SAFETY: the caller of `through` vouches for the halves.
-                unsafe { self.simd.stream_halves(register, halves) }
-            } else {
-                self.simd.store_halves(register, halves);
+    pub(crate) fn store_halves<T: Pod>(self, row: &mut [T], halves: Halves<S, N>) {
+        let values: &mut [u16] = self.of_mut(row);
+        if N == 4
+            && self.streams
+            && let Ok(words) = try_cast_slice_mut(values)
+        {
+            for (&[low, high], words) in halves.parts.as_chunks().0.iter().zip(words.chunks_exact_mut(S::LANES)) {
+                self.put(self.simd.join(low, high), words);
             }
+            return;
+        }
+        for index in 0..N {
+            self.simd.store_halves(halves.parts[index], &mut values[index * self.lanes..][..self.lanes]);
         }
     }
 

@@ -77,8 +77,8 @@ macro_rules! reductions {
             for distance in [8, 4, 2, 1] {
                 if distance < S::LANES {
                     let simd = self.simd();
-for register in &mut self.registers {
-*register = simd.$operation(*register, simd.swap_lanes(*register, distance));
+                    for register in &mut self.registers {
+                        *register = simd.$operation(*register, simd.swap_lanes(*register, distance));
                     }
                 }
             }
@@ -110,8 +110,6 @@ impl<S: Simd, const N: usize> Vector<S, N> {
         pub select_less(bound: impl Operand<S, N>, then: impl Operand<S, N>, otherwise: impl Operand<S, N>);
         pub to_int();
         pub to_float();
-        pub(crate) to_f16();
-        pub(crate) widen_f16();
         pub int_add(other: impl Operand<S, N>);
         pub int_mul(other: impl Operand<S, N>);
         pub int_max(other: impl Operand<S, N>);
