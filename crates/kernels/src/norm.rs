@@ -31,7 +31,6 @@ use crate::{Isa, MatrixMut, Traffic};
 use bytemuck::{cast_slice, cast_slice_mut};
 use qfuse_scalar::{DType, NormKind};
 use qfuse_simd::{Simd, Span, Storage, Streams, Vector, dispatch, outline, sweep, with_storage};
-use std::ops::Range;
 
 /// The last pass takes this many columns of every row at a time, so that their weights stay in the first-level cache.
 const MOST_COLUMNS: usize = 512;
@@ -65,14 +64,14 @@ impl<'a> Branch<'a> {
     }
 
     #[inline(always)]
-    fn finisher<'b, T: Storage>(&'b mut self, row: usize, columns: Range<usize>) -> Finisher<'b, T> {
-        let cut = |values: Option<&'a [f32]>| values.map(|values| &values[columns.clone()]);
+    fn finisher<'b, T: Storage>(&'b mut self, row: usize, first: usize, count: usize) -> Finisher<'b, T> {
+        let cut = |values: Option<&'a [f32]>| values.map(|values| &values[first..][..count]);
         Finisher {
             weight: cut(self.weight),
             shift: cut(self.shift),
             smoothing: cut(self.smoothing),
-            rounded: self.rounded.as_mut().map(|rounded| &mut cast_slice_mut(rounded.row(row))[columns.clone()]),
-            out: &mut self.out.row(row)[columns],
+            rounded: self.rounded.as_mut().map(|rounded| &mut cast_slice_mut(rounded.row(row))[first..][..count]),
+            out: &mut self.out.row(row)[first..][..count],
         }
     }
 }
@@ -147,7 +146,8 @@ impl Norm {
             let is_copy = self.kind == NormKind::Identity && terms.len() == 1 && sum.is_none();
             let is_bare =
                 matches!(branches[0], Branch { weight: None, shift: None, rounded: None, peaks: Some(_), .. });
-            if self.kind == NormKind::SiluMul || is_copy && is_bare && self.terms == self.rounding {
+            if self.kind == NormKind::SiluMul || is_copy && is_bare && [self.terms, DType::F32].contains(&self.rounding)
+            {
                 let branch = &mut branches[0];
                 return with_storage!(self.terms, |T| outline!(
                     simd,
@@ -236,13 +236,14 @@ fn add_terms<S: Simd, T: Storage, const TERMS: usize>(
     let [mut total, mut squares] = [Vector::splat(simd, 0f32); 2];
     sweep!(simd, out.len(), |at| {
         fetch.during(simd, at);
-        let mut sum = T::load(at, rows[0]);
+        let [mut sum, mut unrounded] = [T::load(at, rows[0]); 2];
         for term in &rows[1..] {
-            sum = T::round(sum + T::load(at, term));
+            unrounded = sum + T::load(at, term);
+            sum = T::round(unrounded);
         }
         if let Some(kept) = &mut kept {
             // SAFETY: the kernel writes this row once and never reads it.
-            T::store(unsafe { at.through(streams) }, kept, sum);
+            T::store(unsafe { at.through(streams) }, kept, unrounded);
         }
         at.store(out, sum);
         sum.add_into(&mut total);
@@ -264,13 +265,13 @@ fn normalise<S: Simd, T: Storage>(
     let (mut peaks, mut fetch) = ([Partials::new(simd, 0f32); 2], traffic.over(rows * width));
     let (first, second) = branches.split_at_mut(1);
     for start in (0..width).step_by(MOST_COLUMNS) {
-        let columns = start..width.min(start + MOST_COLUMNS);
+        let count = MOST_COLUMNS.min(width - start);
         for row in 0..rows {
-            let mut first = first[0].finisher::<T>(row, columns.clone());
+            let mut first = first[0].finisher::<T>(row, start, count);
             let (mean, inverse, mut own) = (means[row], inverses[row], [peaks[0][row], peaks[1][row]]);
             macro_rules! pass {
                 ($($finisher:ident $index:literal),*) => {
-                    sweep!(simd, columns.len(), |at| {
+                    sweep!(simd, count, |at| {
                         fetch.during(simd, at);
                         let unit = (at.load_or(first.out, mean) - mean) * inverse;
                         $($finisher.store(at, $finisher.scaled(at, unit), &mut own[$index], streams);)*
@@ -278,7 +279,7 @@ fn normalise<S: Simd, T: Storage>(
                 };
             }
             if let [second] = second {
-                let mut second = second.finisher::<T>(row, columns.clone());
+                let mut second = second.finisher::<T>(row, start, count);
                 pass!(first 0, second 1);
             } else {
                 pass!(first 0);
@@ -316,9 +317,9 @@ fn gate_or_copy<S: Simd, T: Storage>(
         if is_gate {
             // As one chain, the steps are too many for the processor to overlap those of neighbouring values.
             for start in (0..width).step_by(MOST_COLUMNS) {
-                let columns = start..width.min(start + MOST_COLUMNS);
-                let (first, second) = (&first[columns.clone()], &second[columns.clone()]);
-                let mut finisher = branch.finisher::<T>(row, columns);
+                let count = MOST_COLUMNS.min(width - start);
+                let (first, second) = (&first[start..][..count], &second[start..][..count]);
+                let mut finisher = branch.finisher::<T>(row, start, count);
                 sweep!(simd, first.len(), |at| {
                     fetch.during(simd, at);
                     at.store(finisher.out, T::load(at, first).logistic_divisor());
@@ -330,7 +331,7 @@ fn gate_or_copy<S: Simd, T: Storage>(
                 });
             }
         } else {
-            let mut finisher = branch.finisher::<T>(row, 0..width);
+            let mut finisher = branch.finisher::<T>(row, 0, width);
             sweep!(simd, width, |at| {
                 fetch.during(simd, at);
                 finisher.store_rounded(at, T::load(at, first), &mut peak);

@@ -296,15 +296,14 @@ fn symmetric_with<S: Simd>(
     for (index, peak) in peaks[..rows.rows].iter().enumerate() {
         let (row, codes, scale) = (rows.row(index), &mut codes.row(index)[..rows.columns], peak / 127.0);
         scales.row(index)[0] = scale;
-        if (1e-30..1e30).contains(&scale) {
-            // One correction makes the product with the reciprocal round as the division does, in a fraction of its time.
-            let inverse = scale.recip();
+        if (1e-20..1e20).contains(&scale) {
+            // The reciprocal in two parts gives every code that the division gives, in a fraction of its time.
+            let high = scale.recip();
+            let low = high.mul_add(-scale, 1.0) / scale;
             sweep!(simd, row.len(), |at| {
                 fetch.during(simd, at);
                 let value = smoothed(at, row, smoothing);
-                let guess = value * inverse;
-                let quotient =
-                    if S::FUSES { guess.mul_add(-scale, value).mul_add(inverse, guess) } else { value / scale };
+                let quotient = if S::FUSES { value.mul_add(high, value * low) } else { value / scale };
                 // SAFETY: the codes are written once and never read here.
                 unsafe { at.through(&streams) }.store_saturated(codes, quotient.to_int(), true);
             });

@@ -57,35 +57,39 @@ impl<S: Simd, const N: usize> Vector<S, N> {
         self.mul_add(factor, addend + 0.5).at_least(-100.0).coarse_exp2_less_half()
     }
 
-    /// `exp(sign · x)` as a factor near 1, and `sign` times the power of two that goes with it.
+    /// `gain · exp(sign · x) / 2^(sign · whole)`, where `whole` is the nearest integer to `x / ln 2`.
     #[inline(always)]
-    fn exp_parts(self, sign: f32) -> (Self, Self) {
+    fn exp_rest(self, whole: Self, sign: f32, gain: f64) -> Self {
         // ln 2 in two parts, the first short enough that its product with `whole` is exact.
         const LN_2_HIGH: f32 = 355.0 / 512.0;
         const LN_2_LOW: f32 = (std::f64::consts::LN_2 - LN_2_HIGH as f64) as f32;
-        let whole = (self * LOG2_E).round();
         let rest = whole.mul_add(-LN_2_LOW, whole.mul_add(-LN_2_HIGH, self));
-        let (mut coefficients, mut factor) = (EXP2, 1.0);
+        let (mut coefficients, mut factor) = (EXP2, gain);
         for coefficient in &mut coefficients {
             *coefficient = (f64::from(*coefficient) * factor) as f32;
             factor *= f64::from(sign) * std::f64::consts::LOG2_E;
         }
-        (rest.polynomial(coefficients), whole)
+        rest.polynomial(coefficients)
     }
 
     #[inline(always)]
     pub fn exp(self) -> Self {
-        let (factor, whole) = self.at_least(-110.0).at_most(110.0).exp_parts(1.0);
+        let bounded = self.at_least(-110.0).at_most(110.0);
+        let whole = (bounded * LOG2_E).round();
         // Scaling in two halves reaches both the subnormals and infinity.
         let half = (whole * 0.5).round();
-        factor.scale(half).scale(whole - half)
+        bounded.exp_rest(whole, 1.0, 1.0).scale(half).scale(whole - half)
     }
 
-    /// `1 + exp(-x)`. It needs no subnormals, and a last factor of 4 reaches infinity.
+    /// `1 + exp(-x)`. It needs no subnormals, and a gain of 4 on a quarter of the power reaches infinity.
     #[inline(always)]
     pub fn logistic_divisor(self) -> Self {
-        let (factor, whole) = self.at_least(-89.5).at_most(30.0).exp_parts(-1.0);
-        factor.scale(Self::splat(self.simd(), -2f32) - whole).mul_add(4.0, 1.0)
+        // Adding this rounds a power of two, and leaves the exponent of a quarter of it in the low bits.
+        const ROUNDER: f32 = ((3 << 22) + 127 - 2) as f32;
+        let bounded = self.at_least(-89.5).at_most(30.0);
+        let exponent = bounded.mul_add(-LOG2_E, ROUNDER);
+        let whole = Self::splat(self.simd(), ROUNDER) - exponent;
+        bounded.exp_rest(whole, -1.0, 4.0).mul_add(exponent.shift_left(23), 1.0)
     }
 
     #[inline(always)]

@@ -48,6 +48,18 @@ fn functions_follow_their_definitions() {
 }
 
 #[test]
+fn a_sigmoid_keeps_its_relative_accuracy_as_far_as_f32_reaches() {
+    let inputs = (-8700..4000).map(|step| step as f32 / 100.0).collect_vec();
+    on_every_isa(|isa, _| {
+        let mut values = inputs.clone();
+        f32::unary(isa, Unary::Sigmoid, &mut values);
+        for (&x, got) in inputs.iter().zip(values) {
+            assert_close(&[(f64::from(got) / exact(Unary::Sigmoid, x.into())) as f32], &[1.0], 5e-7, (isa, x));
+        }
+    });
+}
+
+#[test]
 fn max_and_min_keep_nan_and_integer_division_truncates() {
     on_every_isa(|isa, _| {
         for op in [Binary::Max, Binary::Min] {
@@ -131,6 +143,16 @@ fn check_norms<T: Storage>(isa: Isa, random: &mut fastrand::Rng, ulp: f64) {
         });
         assert_close(&out, &wanted.collect_vec(), 1e-6, (isa, width, T::DTYPE));
         assert!(out.chunks(width).map(largest).eq(peaks));
+
+        let (x, smoothing) = (&x[..3 * width], floats(random, width));
+        for rounding in [T::DTYPE, DType::F32] {
+            let plain = Branch::new(MatrixMut::new(&mut out, 3, width));
+            let branch = Branch { smoothing: Some(&smoothing), peaks: Some(&mut peaks), ..plain };
+            let copy = Norm { kind: NormKind::Identity, rounding, ..norm };
+            copy.apply(isa, &[&row_bytes(x, width)], None, &mut [branch], Traffic::default());
+            assert_eq!(out, x.iter().zip(smoothing.iter().cycle()).map(|(x, m)| x.to_f32() * m).collect_vec());
+            assert!(out.chunks(width).map(largest).eq(peaks));
+        }
     }
 }
 
@@ -202,7 +224,9 @@ fn eight_bit_floats_match_their_scalar_form_on_every_code_and_boundary() {
 #[test]
 fn symmetric_codes_are_those_of_a_true_division() {
     on_every_isa(|isa, random| {
-        let sizes = (0..300).map(|_| 10f32.powf(80.0 * random.f32() - 44.0)).chain([0.0, 1.0]).collect_vec();
+        // The reciprocal is least exact just under a power of two.
+        let hardest = std::iter::successors(Some(2f32), |size| Some(size.next_down())).take(20);
+        let sizes = (0..300).map(|_| 10f32.powf(80.0 * random.f32() - 44.0)).chain(hardest).chain([0.0]).collect_vec();
         for size in sizes {
             // Near every tie, where a bare product with the reciprocal goes wrong.
             let ties = (-127..127).map(|code| (code as f32 + 0.5) * size).flat_map(|x| [x.next_down(), x, x.next_up()]);

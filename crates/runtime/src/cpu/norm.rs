@@ -179,8 +179,8 @@ impl<'a> Rows<'a> {
     /// Runs a norm or a gate whose branches each end in symmetric codes. `smoothing` has their operands' positions,
     /// and `sides` are the sum and the first branch's rounded result.
     fn symmetric(&self, smoothing: &[usize], [sum, rounded]: Sides, coded: &mut [Output]) -> Result<()> {
-        // The cache must hold two branches, or one and the long rows that a gate asks for.
-        let (call, width, size) = (self.call, self.width, group::rows_for(2 * self.width));
+        // The cache must hold up to two branches, and up to two terms of this group and of the next.
+        let (call, width, size) = (self.call, self.width, group::rows_for(4 * self.width));
         let mut coded = coded.as_chunks_mut().0.iter_mut().map(|[codes, scales]| codes.matrix().zip(scales.matrix()));
         let coded = (Some(coded.next().flatten().context("the plan places codes")?), coded.next().flatten());
         let vectors = |(index, &smoothing)| {
