@@ -12,8 +12,10 @@ pub(super) const ROLES: [Role; 3] = [Role::Query, Role::Key, Role::Value];
 pub(super) struct Scratch {
     pub values: Buffer,
     pub scales: Buffer,
-    codes: Buffer,
 }
+
+/// The values of an operand's codes, and the scales that are still to be applied.
+type Decoded<'a> = (Matrix<'a, f32>, Line<'a>);
 
 /// How one operand of one head is cut. Its decoding scales are row-major, one row for each run of tokens.
 #[derive(Clone, Copy)]
@@ -52,9 +54,10 @@ impl Blocks {
         }
     }
 
-    pub fn encode(self, isa: Isa, source: Matrix<f32>, mut out: MatrixMut<u8>, scales: &mut [f32], room: &mut Buffer) {
+    /// The values on the scale of their codes, but not yet rounded. It also finds the decoding `scales`.
+    fn stretch<'a>(self, isa: Isa, source: Matrix<f32>, scales: &mut [f32], room: &'a mut Buffer) -> &'a mut [f32] {
         scales.fill(0.0);
-        let row = room.take::<f32>(source.columns);
+        let out = room.take::<f32>(source.rows * source.columns);
         dispatch!(isa, |_simd| {
             for token in 0..source.rows {
                 let (values, largest) = (source.row(token), scales[token / self.tokens * self.grid[1]..].iter_mut());
@@ -71,40 +74,63 @@ impl Blocks {
                     _ => self.format.top() / (*largest + BlockFormat::GUARD),
                 };
             }
-            for token in 0..source.rows {
+            for (token, row) in out.chunks_exact_mut(source.columns.max(1)).enumerate() {
                 row.copy_from_slice(source.row(token));
                 self.scale(token, row, scales);
-                codes::encode(isa, row, Affine { scale: 1.0, code: self.format.dtype().into() }, out.row(token));
             }
             scales.iter_mut().for_each(|factor| *factor = factor.recip());
-        })
+        });
+        out
     }
 
-    /// The values of the codes. Powers of two keep them exact in bf16 and are applied; other scales are left.
-    pub fn decode<'a>(
+    /// Powers of two keep the values of codes exact in bf16 and are applied; other scales are left.
+    fn operand<'a>(
         self,
         isa: Isa,
-        source: Matrix<u8>,
+        values: &'a mut [f32],
+        [rows, columns]: [usize; 2],
         scales: &'a [f32],
-        room: &'a mut Buffer,
-    ) -> (Matrix<'a, f32>, Line<'a>) {
-        let (is_exact, out) = (self.format == BlockFormat::Mxfp8, room.take::<f32>(source.rows * source.columns));
-        dispatch!(isa, |_simd| {
-            for (token, row) in out.chunks_exact_mut(source.columns.max(1)).enumerate() {
-                codes::decode(isa, source.row(token), Affine { scale: 1.0, code: self.format.dtype().into() }, row);
-                if is_exact {
-                    self.scale(token, row, scales);
-                }
-            }
-        });
-        let left = if is_exact { Line::ONE } else { Line { scales, stride: 1, block: self.tokens } };
-        (Matrix::new(out, source.rows, source.columns), left)
+    ) -> Decoded<'a> {
+        let mut left = Line { scales, stride: 1, block: self.tokens };
+        if self.format == BlockFormat::Mxfp8 {
+            left = Line::ONE;
+            dispatch!(isa, |_simd| for (token, row) in values.chunks_exact_mut(columns.max(1)).enumerate() {
+                self.scale(token, row, scales);
+            });
+        }
+        (Matrix::new(values, rows, columns), left)
+    }
+
+    fn coding(self) -> Affine {
+        Affine { scale: 1.0, code: self.format.dtype().into() }
+    }
+
+    pub fn encode(self, isa: Isa, source: Matrix<f32>, mut out: MatrixMut<u8>, scales: &mut [f32], room: &mut Buffer) {
+        for (token, row) in self.stretch(isa, source, scales, room).chunks_exact(source.columns.max(1)).enumerate() {
+            codes::encode(isa, row, self.coding(), out.row(token));
+        }
+    }
+
+    pub fn decode<'a>(self, isa: Isa, source: Matrix<u8>, scales: &'a [f32], room: &'a mut Buffer) -> Decoded<'a> {
+        let values = room.take::<f32>(source.rows * source.columns);
+        for (token, row) in values.chunks_exact_mut(source.columns.max(1)).enumerate() {
+            codes::decode(isa, source.row(token), self.coding(), row);
+        }
+        self.operand(isa, values, [source.rows, source.columns], scales)
+    }
+
+    /// What encoding and decoding would give, without the codes between.
+    fn round<'a>(self, isa: Isa, source: Matrix<f32>, room: &'a mut Scratch) -> Decoded<'a> {
+        let scales = room.scales.take(self.count());
+        let values = self.stretch(isa, source, scales, &mut room.values);
+        codes::round(isa, self.coding().code, values);
+        self.operand(isa, values, [source.rows, source.columns], scales)
     }
 }
 
 /// Takes the decoded queries, keys and values.
 pub(super) fn scheme<'a>(
-    decoded: [(Matrix<'a, f32>, Line<'a>); 3],
+    decoded: [Decoded<'a>; 3],
     format: BlockFormat,
     p_scale: f32,
 ) -> ([Matrix<'a, f32>; 3], Scheme<'a>) {
@@ -124,10 +150,7 @@ pub(super) fn prepare<'a>(
 ) -> ([Matrix<'a, f32>; 3], Scheme<'a>) {
     let each = |index: usize, room: &'a mut Scratch| {
         let source @ Matrix { rows, columns, .. } = operands[index];
-        let blocks = Blocks::new(format, ROLES[index], rows, columns);
-        let (codes, scales) = (room.codes.take(rows * columns), room.scales.take(blocks.count()));
-        blocks.encode(isa, source, MatrixMut::new(codes, rows, columns), scales, &mut room.values);
-        blocks.decode(isa, Matrix::new(codes, rows, columns), scales, &mut room.values)
+        Blocks::new(format, ROLES[index], rows, columns).round(isa, source, room)
     };
     scheme([each(0, queries), each(1, keys), each(2, values)], format, p_scale)
 }

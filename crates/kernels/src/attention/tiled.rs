@@ -11,8 +11,8 @@ use crate::gemm::{Cell, Epilogue, Left, ROW_GRAIN, centred_sum, multiply_with};
 use crate::group::MOST_ROWS;
 use crate::{Buffer, Isa, Matrix, MatrixMut, quantize};
 use bytemuck::{cast_slice, cast_slice_mut};
-use qfuse_scalar::{Bend, bf16};
-use qfuse_simd::{Simd, Storage, dispatch, outline, sweep, with_best_dot};
+use qfuse_scalar::Bend;
+use qfuse_simd::{Simd, dispatch, outline, sweep, with_best_dot};
 use std::ops::Range;
 
 /// How many bytes of scores a block of queries aims for.
@@ -109,9 +109,11 @@ impl Rows<'_> {
         match self.cell {
             Cell::Float => {}
             Cell::Halves => {
-                let halves: &mut [bf16] = cast_slice_mut(self.codes(row, 2 * values.len() + 2));
-                sweep!(simd, values.len(), |at| Storage::store(at, halves, at.load(values)));
-                halves[values.len()] = bf16::ZERO;
+                let halves: &mut [u16] = cast_slice_mut(self.codes(row, 2 * values.len() + 2));
+                for (half, value) in halves.iter_mut().zip(values) {
+                    *half = (value.to_bits() >> 16) as u16;
+                }
+                halves[values.len()] = 0;
             }
             Cell::Bytes => {
                 let codes = self.codes(row, values.len());
