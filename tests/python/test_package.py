@@ -31,6 +31,12 @@ def test_the_module_and_the_command_make_the_same_executable(tmp_path):
     np.testing.assert_array_equal(np.load(tmp_path / "out.npz")["hidden"], WANTED)
 
 
+def test_an_executable_is_at_most_8_mb_larger_than_its_model(tmp_path):
+    qfuse.compile(ENCODER, tmp_path / "model.qf")
+    qfuse.compile(ENCODER, tmp_path / "program", executable=True)
+    assert (tmp_path / "program").stat().st_size - (tmp_path / "model.qf").stat().st_size <= 8_000_000
+
+
 def test_arrays_as_people_save_them(tmp_path):
     ids, mask = FEED.values()
     np.savez_compressed(tmp_path / "narrow.npz", input_ids=np.asfortranarray(ids, ">i4"), attention_mask=mask == 1)
