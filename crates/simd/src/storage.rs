@@ -103,6 +103,6 @@ storage!(
     at.store_halves(row, Halves::low_halves(Self::round(values).shift_right(16))),
     {
         let nearest = values.int_add(values.shift_right(16).and(1)).int_add(0x7fff);
-        values.abs().select_less(f32::INFINITY, nearest, values + 0.0).and(0xffff_0000u32)
+        values.select_less(f32::INFINITY, nearest, values + 0.0).and(0xffff_0000u32)
     }
 );
