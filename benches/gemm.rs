@@ -34,7 +34,8 @@ fn against_limit(criterion: &mut Criterion, name: &str, units: usize, limit: imp
 fn product(criterion: &mut Criterion, isa: Isa, integer: bool, depth: usize, columns: usize) {
     let mut random = fastrand::Rng::with_seed(0);
     let size = depth * columns.max(ROWS);
-    let codes: Vec<u8> = repeat_with(|| random.u8(..)).take(size).collect();
+    // Bell-shaped around the zero point, as rotated activations are. With AVX2 the time depends on that.
+    let codes: Vec<u8> = repeat_with(|| (0..4).map(|_| random.u8(..64)).sum()).take(size).collect();
     let floats: Vec<f32> = repeat_with(|| random.f32() - 0.5).take(size).collect();
     let (layout, [mut cells, mut out]) =
         (Layout::new(isa, if integer { Cell::Bytes } else { Cell::Float }, depth, columns), <[Buffer; 2]>::default());

@@ -1,6 +1,6 @@
 use crate::{MAX_LANES, Simd, compiled_for, intrinsics};
 use bytemuck::cast;
-use std::arch::x86_64::*;
+use std::arch::{asm, x86_64::*};
 
 /// AVX2 with FMA, and if `VNNI`, with AVX-VNNI.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -36,6 +36,17 @@ fn float(a: __m256i) -> __m256 {
     cast(a)
 }
 
+/// An addition that the compiler cannot regroup with its neighbours, which makes it spill the sums of a tile.
+#[inline]
+#[target_feature(enable = "avx2")]
+fn add_in_order(mut sums: __m256, terms: __m256i) -> __m256 {
+    // SAFETY: it touches only its operands.
+    unsafe {
+        asm!("vpaddd {0}, {0}, {1}", inout(ymm_reg) sums, in(ymm_reg) terms, options(pure, nomem, nostack, preserves_flags));
+    }
+    sums
+}
+
 impl<const VNNI: bool> Simd for Avx2<VNNI> {
     type Register = __m256;
     type Halves = __m128i;
@@ -44,6 +55,7 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
     const LANES: usize = 8;
     const REGISTERS: usize = 16;
     const DOTS_BYTES: bool = VNNI;
+    const PREFERS_BOUNDED: bool = !VNNI;
 
     #[inline(always)]
     fn extended(self) -> Option<Avx2<true>> {
@@ -178,7 +190,13 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
                 _mm256_srai_epi16::<8>(_mm256_slli_epi16::<8>(signed)),
             );
             let odd = _mm256_madd_epi16(_mm256_srli_epi16::<8>(unsigned), _mm256_srai_epi16::<8>(signed));
-            float(_mm256_add_epi32(_mm256_add_epi32(int(sums), even), odd))
+            add_in_order(add_in_order(sums, even), odd)
+        };
+        dot_bounded_bytes(sums, unsigned, signed) if const { VNNI } {
+            float(_mm256_dpbusd_avx_epi32(int(sums), int(unsigned), int(signed)))
+        } else {
+            let pairs = _mm256_maddubs_epi16(int(unsigned), int(signed));
+            add_in_order(sums, _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)))
         };
     }
 

@@ -47,6 +47,8 @@ pub trait Simd: Copy + Send + Sync {
     const FUSES: bool = true;
     /// Whether the processor multiplies bytes as they are, without widening them first.
     const DOTS_BYTES: bool = true;
+    /// Whether [`Self::dot_bounded_bytes`] is faster than [`Self::dot_bytes`].
+    const PREFERS_BOUNDED: bool = false;
     /// What [`Self::dot_offset_bytes`] takes off each unsigned byte.
     const DOT_OFFSET: i32 = 0;
     /// Whether some processors with this instruction set have [`Self::dot_bf16`] as one instruction.
@@ -176,6 +178,18 @@ pub trait Simd: Copy + Send + Sync {
     /// The same, with the unsigned bytes less [`Self::DOT_OFFSET`]. Some processors multiply only bytes of one kind.
     #[inline(always)]
     fn dot_offset_bytes(
+        self,
+        sums: Self::Register,
+        unsigned: Self::Register,
+        signed: Self::Register,
+    ) -> Self::Register {
+        self.dot_bytes(sums, unsigned, signed)
+    }
+
+    /// [`Self::dot_bytes`] where each pair of signed bytes adds up to between -128 and 128, so that the sum of its two
+    /// products fits 16 bits.
+    #[inline(always)]
+    fn dot_bounded_bytes(
         self,
         sums: Self::Register,
         unsigned: Self::Register,

@@ -117,11 +117,13 @@ impl<S: Simd, const N: usize> Vector<S, N> {
         pub and(other: impl Operand<S, N>);
         pub xor(other: impl Operand<S, N>);
         pub dot_offset_bytes(unsigned: impl Operand<S, N>, signed: impl Operand<S, N>);
+        pub dot_bounded_bytes(unsigned: impl Operand<S, N>, signed: impl Operand<S, N>);
         pub dot_bytes(unsigned: impl Operand<S, N>, signed: impl Operand<S, N>);
     }
 
     reductions! {
         add_into sum_across add;
+        int_add_into int_sum_across int_add;
         max_into max_across max;
         int_max_into int_max_across int_max;
         uint_max_into uint_max_across uint_max;

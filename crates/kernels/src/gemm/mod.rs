@@ -4,6 +4,7 @@
 
 #[cfg(target_arch = "x86_64")]
 mod amx;
+mod bounded;
 mod folding;
 mod nibbles;
 mod pack;
@@ -16,6 +17,7 @@ pub use nibbles::Nibbles;
 pub use pack::{Cell, Layout, Packed};
 
 use crate::{Isa, Matrix, MatrixMut};
+use bounded::Bounded;
 use bytemuck::cast_slice;
 use panel::{FEW_ROWS, Panel};
 use qfuse_simd::{Simd, dispatch};
@@ -116,7 +118,9 @@ pub(crate) fn multiply_with<S: Simd>(
     let is_blocked = cell == Cell::Float && steps > FLOAT_DEPTH_BLOCK && !epilogue.accumulate;
     let run = folding.filter(|_| is_blocked).map_or(steps, |folding| steps / folding.runs);
     let block = if is_blocked { run.div_ceil(run.div_ceil(FLOAT_DEPTH_BLOCK)) } else { steps };
-    let widest = if S::REGISTERS < 32 && left.rows > FEW_ROWS { 2 } else { 3 };
+    let folded = (left, folding.unwrap_or(Folding::plain(left.rows)));
+    let mut bounded = Bounded::new(simd, folded, epilogue.row_zeros, layout, columns.len());
+    let widest = if S::REGISTERS < 32 && left.rows > FEW_ROWS || bounded.is_some() { 2 } else { 3 };
     #[cfg(target_arch = "x86_64")]
     // SAFETY: only this function holds tiles, and it does not call itself.
     let mut tiles = unsafe { amx::tiles_for(simd, cell, left.rows, steps, columns.len(), folding) };
@@ -124,7 +128,7 @@ pub(crate) fn multiply_with<S: Simd>(
     let widest = if tiles.is_some() { 2 } else { widest };
     let is_single = cell == Cell::Bytes && left.rows == 1 && left.columns == layout.depth && folding.is_none();
     let (mut row_sums, mut first_step) = (is_single.then(|| RowSums::new(left.columns)), 0);
-    let (folded, mut run_end) = ((left, folding.unwrap_or(Folding::plain(left.rows))), run);
+    let mut run_end = run;
     loop {
         let steps_here = first_step..run_end.min(first_step + block);
         let mut start = columns.start;
@@ -153,12 +157,21 @@ pub(crate) fn multiply_with<S: Simd>(
                 qfuse_simd::outline!(simd, unsafe { panel.run_on_tiles(simd, tiles) });
                 continue;
             }
+            if const { S::PREFERS_BOUNDED }
+                && let Some(bounded) = &mut bounded
+            {
+                qfuse_simd::outline!(simd, bounded.run(simd, &panel));
+                continue;
+            }
             panel.run(simd);
         }
         first_step = steps_here.end;
         if first_step == steps {
-            return;
+            break;
         }
         run_end += if first_step == run_end { run } else { 0 };
+    }
+    if let Some(bounded) = bounded {
+        bounded.recycle();
     }
 }

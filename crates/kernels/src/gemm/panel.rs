@@ -8,6 +8,8 @@ use std::{ops::Range, ptr::null};
 pub(super) const FLOAT: u8 = Cell::Float as u8;
 pub(super) const HALVES: u8 = Cell::Halves as u8;
 pub(super) const BYTES: u8 = Cell::Bytes as u8;
+/// Bytes in the form of [`super::bounded`].
+pub(super) const BOUNDED: u8 = BYTES + 1;
 
 /// With 16 registers, only this many rows take three strips at a time. More would spill a sum.
 pub(super) const FEW_ROWS: usize = 2;
@@ -22,7 +24,7 @@ pub(super) struct Seeds {
 /// All rows of up to three strips of columns. `new` checks every bound that the raw pointers rely on.
 #[derive(Clone, Copy)]
 pub(super) struct Panel {
-    cell: Cell,
+    pub cell: Cell,
     pub rows: usize,
     pub columns: usize,
     pub steps: usize,
@@ -80,7 +82,7 @@ const fn tile_height<S: Simd>(cell: u8, strips: usize) -> usize {
     match S::REGISTERS {
         32.. => 8,
         _ if strips == 3 => FEW_ROWS,
-        _ if cell == BYTES && !S::DOTS_BYTES => 4,
+        _ if cell >= BYTES && !S::DOTS_BYTES => 4,
         _ => 6,
     }
 }
@@ -183,7 +185,7 @@ impl Panel {
     /// Covers each line of `rows` with the fewest tiles, of nearly equal heights: a short one would have too few
     /// sums to hide a product's latency.
     #[inline(always)]
-    fn by_height<S: Simd, const CELL: u8, const C: usize>(&self, simd: S, rows: Range<usize>) {
+    pub(super) fn by_height<S: Simd, const CELL: u8, const C: usize>(&self, simd: S, rows: Range<usize>) {
         let line_rows = self.folding.line_rows.min(rows.len());
         let (lines, count) =
             (parts_in(rows.len(), line_rows), line_rows.div_ceil(const { tile_height::<S>(CELL, C) }).max(1));

@@ -1,6 +1,7 @@
 //! The micro-kernel: a tile of sums kept in registers from its first product to the end of its epilogue.
 
-use super::panel::{BYTES, FLOAT, HALVES, Panel};
+use super::bounded::RAISE;
+use super::panel::{BOUNDED, BYTES, FLOAT, HALVES, Panel};
 use crate::traffic::LINE_BYTES;
 use qfuse_simd::{Simd, Vector};
 use std::{ops::Range, slice};
@@ -109,13 +110,13 @@ impl Panel {
         let mut sums = [offsets; R];
         // SAFETY: as in `tiles`.
         unsafe {
-            if CELL == BYTES && !self.row_zeros.is_null() {
+            if CELL >= BYTES && !self.row_zeros.is_null() {
                 each!(r < R, c < C, {
                     let zero = self.row_zeros.add(row + r).read();
                     sums[r][c] = offsets[c].int_add(self.weights(simd, c, self.steps).int_mul(zero.wrapping_neg()));
                 });
             }
-            if CELL == BYTES && !self.seeds.first.is_null() {
+            if CELL >= BYTES && !self.seeds.first.is_null() {
                 each!(r < R, c < C, {
                     let seeds = self.seeds.first.wrapping_add((row + r) * self.seeds.stride + c * S::LANES);
                     sums[r][c] = sums[r][c].int_add(Vector::load(simd, slice::from_raw_parts(seeds, S::LANES)));
@@ -186,6 +187,7 @@ impl Panel {
                 let sum = sums[r][c];
                 sums[r][c] = match CELL {
                     BYTES => sum.dot_offset_bytes(cell, weights[c]),
+                    BOUNDED => sum.dot_bounded_bytes(weights[c].xor(RAISE), cell),
                     HALVES => sum.dot_bf16(simd, cell, weights[c]),
                     _ => weights[c].mul_add(cell, sum),
                 };
@@ -202,14 +204,14 @@ impl Panel {
     ) {
         // SAFETY: as in `tiles`.
         unsafe {
-            if CELL == BYTES && !self.column_zeros.is_null() {
+            if CELL >= BYTES && !self.column_zeros.is_null() {
                 each!(r < R, c < C, {
                     let zeros = self.load::<S, C, _>(simd, self.column_zeros, c);
                     sums[r][c] = sums[r][c].int_add(zeros.int_mul(self.row_sums.add(row + r).read().wrapping_neg()));
                 });
             }
             if self.finishes && !self.keep_integers {
-                if CELL == BYTES {
+                if CELL >= BYTES {
                     each!(r < R, c < C, sums[r][c] = sums[r][c].to_float());
                 }
                 if !self.row_scales.is_null() {

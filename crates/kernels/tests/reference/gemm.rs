@@ -1,5 +1,5 @@
 use crate::{assert_close, floats, on_every_isa};
-use bytemuck::cast_slice;
+use bytemuck::{cast_slice, cast_slice_mut};
 use itertools::{Itertools, iproduct};
 use qfuse_kernels::gemm::{
     Cell, Epilogue, Folding, Layout, Left, Nibbles, Packed, centred_sum, multiply, multiply_folded,
@@ -37,7 +37,12 @@ fn folded_rows_give_what_their_copies_do() {
             let (rows, run, columns) = (lines * line_rows, 4 * run_cells, 50);
             let (run_stride, depth) = (run + 8 * line_rows, runs * run_cells * cell as usize);
             let folding = Folding { line_rows, line_stride: runs * run_stride + 4, runs, run_stride };
-            let image = floats(random, lines * folding.line_stride / 4);
+            let mut image = floats(random, lines * folding.line_stride / 4);
+            if cell == Cell::Bytes && random.bool() {
+                // Mostly small, as after a ReLU.
+                let codes = cast_slice_mut::<f32, u8>(&mut image).iter_mut();
+                codes.filter(|_| random.usize(..30) > 0).for_each(|code| *code /= 2);
+            }
             let starts = iproduct!(0..lines, 0..line_rows, 0..runs)
                 .map(|(line, row, run)| (line * folding.line_stride + 8 * row + run * run_stride) / 4);
             let copy = starts.flat_map(|start| &image[start..][..run_cells]).copied().collect_vec();
@@ -62,13 +67,13 @@ fn folded_rows_give_what_their_copies_do() {
     });
 }
 
-/// Checks the exact sums, and the scaled ones, of codes that `code` draws.
-fn check_integers(isa: Isa, [rows, depth, columns]: [usize; 3], signed: bool, mut code: impl FnMut(bool) -> u8) {
+/// Checks the exact sums, and the scaled ones, of codes that `code` draws. For a row's codes it gets their zero point.
+fn check_integers(isa: Isa, [rows, depth, columns]: [usize; 3], signed: bool, mut code: impl FnMut(Option<u8>) -> u8) {
     let stride = depth.next_multiple_of(4);
-    let a = (0..rows * stride).map(|_| code(true)).collect_vec();
-    let b = (0..depth * columns).map(|_| code(false)).collect_vec();
-    let row_zeros = (0..rows).map(|_| i32::from(code(false))).collect_vec();
-    let column_zeros = (0..columns).map(|_| i32::from(code(true) as i8)).collect_vec();
+    let row_zeros = (0..rows).map(|_| i32::from(code(None))).collect_vec();
+    let a = (0..rows * stride).map(|at| code(Some(row_zeros[at / stride] as u8))).collect_vec();
+    let b = (0..depth * columns).map(|_| code(None)).collect_vec();
+    let column_zeros = (0..columns).map(|_| i32::from(code(None) as i8)).collect_vec();
     let left = Matrix::strided(&a, rows, depth, stride);
     let sums = (0..rows).map(|row| centred_sum(left.row(row), row_zeros[row])).collect_vec();
     let weight = |code: u8| if signed { i32::from(code as i8) } else { i32::from(code) - 128 };
@@ -151,7 +156,46 @@ fn one_wide_row_is_exact() {
 fn extreme_codes_do_not_saturate() {
     on_every_isa(|isa, _| {
         for weight in [127, 128] {
-            check_integers(isa, [21, 4096, 20], true, |is_left| if is_left { 255 } else { weight });
+            check_integers(isa, [21, 4096, 20], true, |zero| if zero.is_some() { 255 } else { weight });
+        }
+    });
+}
+
+/// As in real activations. Without a dot product of bytes, such rows take a way of their own.
+#[test]
+fn codes_that_mostly_lie_near_their_zero_point_are_exact() {
+    on_every_isa(|isa, random| {
+        for size in iproduct!([2, 3, 5, 8, 19], [3, 22, 64, 301], [48, 97, 115]) {
+            let mut spikes = 0;
+            check_integers(isa, size.into(), true, |zero| {
+                // Spikes come in runs, and meet the weights that saturate first.
+                let Some(zero) = zero else { return [0, 127, 128, 255, random.u8(..)][random.usize(..5)] };
+                spikes = if random.usize(..60) == 0 { 3 } else { spikes.max(1) - 1 };
+                let near = zero.saturating_add_signed([random.i8(-9..9), random.i8(-66..66)][random.usize(..2)]);
+                if spikes > 0 { [0, 255][random.usize(..2)] } else { near }
+            });
+        }
+    });
+}
+
+#[test]
+fn every_pair_of_codes_is_exact_against_the_largest_weights() {
+    let (rows, depth, columns) = (256, 64, 48);
+    let weights = iproduct!(0..depth, 0..columns).map(|(k, column)| [127, 128][column >> (k % 2) & 1]).collect_vec();
+    on_every_isa(|isa, _| {
+        let layout = Layout::new(isa, Cell::Bytes, depth, columns);
+        let (mut cells, mut out) = (vec![0; layout.cells()], vec![0f32; rows * columns]);
+        layout.pack_codes(isa, Matrix::new(&weights, depth, columns), true, &mut cells);
+        for (zero, first) in iproduct!([0, 128, 255], 0..=255) {
+            let (mut codes, zeros) = (vec![zero; rows * depth], vec![zero.into(); rows]);
+            (0..=255).zip(codes.chunks_mut(depth)).for_each(|(second, row)| (row[6], row[7]) = (first, second));
+            let epilogue = Epilogue { row_zeros: Some(&zeros), keep_integers: true, ..Epilogue::default() };
+            let (left, packed) = (Left::Codes(Matrix::new(&codes, rows, depth)), Packed { layout, cells: &cells });
+            multiply(isa, left, packed, 0..columns, &epilogue, MatrixMut::new(&mut out, rows, columns));
+            let term = |code: u8, at: usize| (i32::from(code) - zeros[0]) * i32::from(weights[at] as i8);
+            let wanted =
+                iproduct!(0..=255, 0..columns).map(|(second, at)| term(first, at) + term(second, columns + at));
+            assert!(out.iter().map(|bits| bits.to_bits() as i32).eq(wanted), "{isa} {zero} {first}");
         }
     });
 }
