@@ -42,7 +42,8 @@ pub fn peak_rate(isa: Isa, integer: bool) -> f64 {
         let (mut sums, [a, b]) = black_box((Vector::<S, SUMS>::splat(simd, 0), [1u32, 0x3f80_0000]));
         let (a, b) = (Vector::<S, SUMS>::splat(simd, a << 29), Vector::<S, SUMS>::splat(simd, b));
         for _ in 0..if integer { ROUNDS } else { 0 } {
-            sums = sums.dot_bytes(a, b);
+            // Where products are instructions apart from their sums, constant ones would be taken out of the loop.
+            sums = sums.dot_bounded_bytes(if S::DOTS_BYTES { a } else { sums }, b);
         }
         for _ in 0..if integer { 0 } else { ROUNDS } {
             sums = a.mul_add(b, sums);
