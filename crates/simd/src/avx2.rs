@@ -36,13 +36,16 @@ fn float(a: __m256i) -> __m256 {
     cast(a)
 }
 
-/// An addition that the compiler cannot regroup with its neighbours, which makes it spill the sums of a tile.
+/// An addition that the compiler cannot regroup. Left free to, it spills the sums of a tile.
 #[inline]
 #[target_feature(enable = "avx2")]
 fn add_in_order(mut sums: __m256, terms: __m256i) -> __m256 {
     // SAFETY: it touches only its operands.
     unsafe {
-        asm!("vpaddd {0}, {0}, {1}", inout(ymm_reg) sums, in(ymm_reg) terms, options(pure, nomem, nostack, preserves_flags));
+        asm!(
+            "vpaddd {0}, {0}, {1}", inout(ymm_reg) sums, in(ymm_reg) terms,
+            options(pure, nomem, nostack, preserves_flags),
+        );
     }
     sums
 }

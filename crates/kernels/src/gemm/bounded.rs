@@ -13,7 +13,7 @@ use std::{cell, slice};
 
 /// Turns signed weights into unsigned ones that are 128 higher.
 pub(super) const RAISE: u32 = 0x8080_8080;
-/// Rows are centred at least this far from the ends of their codes, where any two below the middle are within the bound.
+/// A row's middle stays this far from either end, so that two codes of 0, as after a ReLU, are within the bound.
 const MARGIN: i32 = 64;
 /// Below these, preparing the rows costs more than it saves.
 const FEWEST_ROWS: usize = 2;
@@ -201,7 +201,7 @@ impl Bounded {
             for stream in 0..STREAMS {
                 let Excess { row, step, cell } = excesses[stream * length + index];
                 for strip in 0..C {
-                    // SAFETY: an excess lies in the rows and steps that `run` has checked, and the strip is the panel's.
+                    // SAFETY: an excess lies in the rows and steps that `run` checked, and the strip is the panel's.
                     let (sums, weights) = unsafe {
                         let weights = right.add(strip * strip_cells + step as usize * S::LANES);
                         let sums = first.add(row as usize * stride + strip * S::LANES);

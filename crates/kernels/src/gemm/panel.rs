@@ -8,7 +8,7 @@ use std::{ops::Range, ptr::null};
 pub(super) const FLOAT: u8 = Cell::Float as u8;
 pub(super) const HALVES: u8 = Cell::Halves as u8;
 pub(super) const BYTES: u8 = Cell::Bytes as u8;
-/// Bytes in the form of [`super::bounded`].
+/// Bytes in the form of [`super::bounded`]. The kinds from `BYTES` on have integer sums.
 pub(super) const BOUNDED: u8 = BYTES + 1;
 
 /// With 16 registers, only this many rows take three strips at a time. More would spill a sum.
